@@ -1,0 +1,244 @@
+//! The lifecycle of a channel: `opening → open → half_closed → closed`, with exactly one reason.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::frame::{Frame, FrameError};
+use crate::message::{Message, Refusal, Stream};
+
+/// The longest explanation that a close or a refusal keeps, in bytes.
+pub const MAX_DETAIL: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChannelKind {
+    Exec,
+    Ssh,
+    Forward,
+    Egress,
+    Copy,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChannelState {
+    Opening,
+    Open,
+    HalfClosed,
+    Closed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Client,
+    Guest,
+    Host,
+}
+
+/// Why a channel closed. The order is part of the wire format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CloseReason {
+    /// Both directions ended cleanly, or the request was answered.
+    Finished,
+    /// The process ended, and its status was delivered.
+    Exited,
+    /// The client left on purpose.
+    Detached,
+    /// The peer vanished without a word.
+    Disconnected,
+    /// A TCP peer aborted its connection.
+    Reset,
+    /// The request could not be met.
+    Refused,
+    /// The network policy forbids it.
+    Denied,
+    /// A stated limit was reached.
+    Limit,
+    /// The peer sent a truncated, oversized, malformed or untimely frame.
+    ProtocolError,
+    /// The guest did not answer the opening request in time.
+    Unanswered,
+    SandboxStopped,
+    SandboxCrashed,
+    /// A snapshot replaced this generation.
+    SandboxRestored,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Close {
+    pub reason: CloseReason,
+    pub by: Side,
+    pub detail: String,
+}
+
+impl Close {
+    pub fn new(reason: CloseReason, by: Side) -> Self {
+        Self { reason, by, detail: String::new() }
+    }
+
+    pub fn because(self, detail: impl fmt::Display) -> Self {
+        Self { detail: clip(&detail.to_string(), MAX_DETAIL).to_owned(), ..self }
+    }
+
+    pub fn violation(by: Side, error: impl fmt::Display) -> Self {
+        Self::new(CloseReason::ProtocolError, by).because(error)
+    }
+}
+
+impl fmt::Display for Close {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.reason {
+            CloseReason::Finished => "it finished",
+            CloseReason::Exited => "the process exited",
+            CloseReason::Detached => "the client detached",
+            CloseReason::Disconnected => "the peer vanished",
+            CloseReason::Reset => "the connection was reset",
+            CloseReason::Refused => "it was refused",
+            CloseReason::Denied => "the network policy denied it",
+            CloseReason::Limit => "a limit was reached",
+            CloseReason::ProtocolError => "the protocol was broken",
+            CloseReason::Unanswered => "the guest did not answer",
+            CloseReason::SandboxStopped => "the sandbox stopped",
+            CloseReason::SandboxCrashed => "the sandbox crashed",
+            CloseReason::SandboxRestored => "the sandbox was restored from a snapshot",
+        })?;
+        if self.detail.is_empty() { Ok(()) } else { write!(f, ": {}", self.detail) }
+    }
+}
+
+/// The longest prefix of `text` within `limit` bytes.
+pub fn clip(text: &str, limit: usize) -> &str {
+    &text[..text.floor_char_boundary(limit)]
+}
+
+/// Follows the frames that cross the keeper, and decides when and why the channel is over.
+#[derive(Debug, Clone, Default)]
+pub struct Channel {
+    /// A process's channel ends with its status. Any other ends when both directions have.
+    carries_process: bool,
+    opened: bool,
+    input_ended: bool,
+    output_ended: bool,
+    first_to_end: Option<Side>,
+    close: Option<Close>,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+impl Channel {
+    pub fn new(kind: ChannelKind) -> Self {
+        Self { carries_process: matches!(kind, ChannelKind::Exec | ChannelKind::Copy), ..Self::default() }
+    }
+
+    pub fn state(&self) -> ChannelState {
+        match self {
+            Self { close: Some(_), .. } => ChannelState::Closed,
+            Self { opened: false, .. } => ChannelState::Opening,
+            Self { first_to_end: Some(_), .. } => ChannelState::HalfClosed,
+            _ => ChannelState::Open,
+        }
+    }
+
+    pub fn closed(&self) -> Option<&Close> {
+        self.close.as_ref()
+    }
+
+    /// Closes the channel. The first reason stands.
+    pub fn close(&mut self, close: Close) -> &Close {
+        self.close.get_or_insert(close)
+    }
+
+    /// Notes a frame that the client sent. An error means that it must not be passed on.
+    pub fn from_client(&mut self, frame: &Frame) -> Result<(), FrameError> {
+        match frame {
+            Frame::Input(data) if !self.input_ended => self.bytes_in += data.len() as u64,
+            Frame::Message(Message::InputEnd) if !self.input_ended => {
+                self.input_ended = true;
+                self.ended(Side::Client);
+            }
+            Frame::Message(Message::Resize(_) | Message::CloseOutput(_)) if self.carries_process => {}
+            Frame::Close(close) => _ = self.close(Close { by: Side::Client, ..close.clone() }),
+            _ => return Err(self.violated(Side::Client)),
+        }
+        Ok(())
+    }
+
+    /// Notes a frame that the guest sent. An error means that it must not be passed on.
+    pub fn from_guest(&mut self, frame: &Frame) -> Result<(), FrameError> {
+        let process = self.carries_process;
+        match (self.opened, frame) {
+            (false, Frame::Message(Message::Attached(_))) if process => self.opened = true,
+            (false, Frame::Message(Message::Accepted)) if !process => self.opened = true,
+            (false, Frame::Message(Message::Refused(refusal))) => self.refuse(refusal, Side::Guest),
+            (true, Frame::Output(_, data)) if !self.output_ended => self.bytes_out += data.len() as u64,
+            (true, Frame::Message(Message::Credit(_) | Message::InputClosed | Message::OutputEnd(_))) if process => {}
+            (true, Frame::Message(Message::Exited(_))) if process => {
+                self.close(Close::new(CloseReason::Exited, Side::Guest));
+            }
+            (true, Frame::Message(Message::OutputEnd(Stream::Stdout))) if !self.output_ended => {
+                self.output_ended = true;
+                self.ended(Side::Guest);
+            }
+            (_, Frame::Close(close)) => {
+                // Only the agent can tell how an SSH client left, so it may name the client. Never the host.
+                let by = if close.by == Side::Host { Side::Guest } else { close.by };
+                self.close(Close { by, ..close.clone() });
+            }
+            _ => return Err(self.violated(Side::Guest)),
+        }
+        Ok(())
+    }
+
+    pub fn refuse(&mut self, refusal: &Refusal, by: Side) {
+        self.close(Close::new(CloseReason::Refused, by).because(refusal));
+    }
+
+    /// The side whose direction ended first, once both have.
+    pub fn drained(&self) -> Option<Side> {
+        self.first_to_end.filter(|_| self.input_ended && self.output_ended)
+    }
+
+    fn ended(&mut self, side: Side) {
+        self.first_to_end.get_or_insert(side);
+    }
+
+    fn violated(&mut self, by: Side) -> FrameError {
+        self.close(Close::violation(by, FrameError::Unexpected));
+        FrameError::Unexpected
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_direction_of_a_stream_ends_by_itself() {
+        let mut channel = Channel::new(ChannelKind::Forward);
+        assert_eq!(channel.state(), ChannelState::Opening);
+        channel.from_guest(&Message::Accepted.into()).unwrap();
+        channel.from_client(&Message::InputEnd.into()).unwrap();
+        assert_eq!(channel.state(), ChannelState::HalfClosed);
+        channel.from_guest(&Frame::Output(Stream::Stdout, "late answer".into())).unwrap();
+        assert_eq!(channel.drained(), None);
+        channel.from_guest(&Message::OutputEnd(Stream::Stdout).into()).unwrap();
+        assert_eq!((channel.drained(), channel.bytes_out), (Some(Side::Client), 11));
+    }
+
+    #[test]
+    fn output_before_the_answer_is_a_violation() {
+        let mut channel = Channel::new(ChannelKind::Exec);
+        assert!(channel.from_guest(&Frame::Output(Stream::Stdout, "x".into())).is_err());
+        assert_eq!(channel.closed().map(|c| (c.reason, c.by)), Some((CloseReason::ProtocolError, Side::Guest)));
+    }
+
+    #[test]
+    fn a_guest_cannot_blame_the_host() {
+        let mut channel = Channel::new(ChannelKind::Ssh);
+        channel.from_guest(&Close::new(CloseReason::Reset, Side::Host).into()).unwrap();
+        assert_eq!(channel.closed().unwrap().by, Side::Guest);
+    }
+}

@@ -1,0 +1,149 @@
+//! What is said on the control link, which the agent opens once it can serve.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Close;
+use crate::message::{Exit, Offsets, ProcessId};
+
+/// The agent's `Open` frame. After a restore it lists the processes that came along.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub processes: Vec<ProcessReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessReport {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub written: Offsets,
+    pub exit: Option<Exit>,
+}
+
+/// Everything that makes a booted guest one sandbox. No boot template holds any of it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub hostname: String,
+    pub since_epoch: Duration,
+    pub entropy: [u8; 32],
+    pub env: Vec<(String, String)>,
+    pub workdir: Option<String>,
+    pub user: Option<String>,
+    pub shares: Vec<ShareMount>,
+    pub fixtures: Fixtures,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShareMount {
+    pub tag: String,
+    pub target: String,
+    pub read_only: bool,
+}
+
+/// What an embedding program needs in place before the main process starts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fixtures {
+    /// Folders that get an empty tmpfs, with its mode.
+    pub tmpfs: Vec<(String, u32)>,
+    /// Links to make where the image has nothing or an ordinary folder: the path, and its target.
+    pub links: Vec<(String, String)>,
+    pub account: Option<Account>,
+    pub files: Vec<GuestFile>,
+    /// More lines for `/etc/hosts`.
+    pub hosts: Vec<String>,
+    /// Values for paths under `/proc/sys`.
+    pub sysctls: Vec<(String, String)>,
+    /// Ports on the guest's loopback that lead to the same port on the host's.
+    pub host_ports: Vec<u16>,
+}
+
+/// A user and group that must exist and own `home`. `id` applies if the image has none of that name.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub name: String,
+    pub id: u32,
+    pub home: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GuestFile {
+    pub path: String,
+    pub mode: u32,
+    pub text: String,
+}
+
+impl std::fmt::Debug for GuestFile {
+    /// Leaves out the text, which may be a credential.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("GuestFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+/// From the keeper; each gets one `Answer`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    Setup(Setup),
+    /// The heartbeat.
+    Time,
+    /// Signals a process's group.
+    Signal(ProcessId, u8),
+    Processes,
+    Usage,
+    KernelLog,
+    /// Sends `main_signal` to the main process and SIGTERM to the rest, kills what is left after
+    /// `grace`, and flushes the disk.
+    Shutdown { grace: Duration, main_signal: u8 },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    /// The guest's wall clock, since the epoch.
+    Time(Duration),
+    Processes(Vec<ProcessReport>),
+    Usage(GuestUsage),
+    KernelLog(Vec<u8>),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GuestUsage {
+    pub memory_total_bytes: u64,
+    pub memory_available_bytes: u64,
+    pub disk_total_bytes: u64,
+    pub disk_used_bytes: u64,
+    pub cpu_micros: u64,
+    pub tasks: u64,
+    pub output_kept_bytes: u64,
+}
+
+/// From the keeper; not answered.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Kills a process and all that it started.
+    Kill(ProcessId),
+    /// The keeper no longer remembers this finished process, so the agent need not.
+    Forget(ProcessId),
+    /// Moves the wall clock. A step, unlike a time, stays right however late it arrives.
+    StepClock { micros: i64 },
+    /// The connection that a `Notice::Dial` asked for was denied, or failed.
+    Reject { dial: u32 },
+    Resolved { query: u32, response: Vec<u8> },
+    /// Ends a supervised task, to test that its death is noticed. Only debug builds obey.
+    Sabotage { task: String, panic: bool },
+}
+
+/// From the agent; not answered as such.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Notice {
+    Process(ProcessReport),
+    /// A program wants to connect. The keeper opens a `Request::Egress`, or orders a `Reject`.
+    Dial { dial: u32, to: SocketAddr },
+    Resolve { query: u32, request: Vec<u8> },
+    /// A channel opened inside the SSH connection `parent`.
+    SshOpened { parent: u64, inner: u32, target: String },
+    SshClosed { parent: u64, inner: u32, bytes_in: u64, bytes_out: u64, close: Close },
+    /// A task that the agent needs has died.
+    Failing(String),
+}

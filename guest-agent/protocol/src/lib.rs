@@ -1,0 +1,37 @@
+//! The messages and state machines that berth's host and guest share. No I/O and no clock.
+//!
+//! `docs/channels.md` describes the protocol and its guarantees.
+
+pub mod channel;
+pub mod control;
+pub mod frame;
+pub mod ledger;
+pub mod message;
+pub mod output;
+pub mod process;
+pub mod progress;
+pub mod table;
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+/// Leads every `Open` frame. Peers of different versions refuse each other.
+pub const VERSION: u16 = 1;
+
+/// The vsock port on which the agent takes channels, and on which the host takes the control link.
+pub const VSOCK_PORT: u32 = 1024;
+
+/// The name and address under which a guest reaches the host's loopback.
+pub const HOST_ALIAS: &str = "host.berth.internal";
+pub const HOST_ALIAS_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 127, 254);
+
+/// The addresses of the guest's `eth0`.
+pub const GUEST_IPV4: Ipv4Addr = Ipv4Addr::new(192, 168, 127, 2);
+pub const GUEST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd62, 0x6572, 0x7468, 0, 0, 0, 0, 2);
+
+/// The SSH login that stands for the sandbox's own user.
+pub const DEFAULT_LOGIN: &str = "berth";
+
+/// Connection attempts of one guest that may await the keeper's verdict.
+pub const MAX_PENDING_DIALS: usize = 256;
+/// DNS queries of one guest that may await their answers.
+pub const MAX_PENDING_QUERIES: usize = 64;

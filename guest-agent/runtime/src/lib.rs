@@ -1,0 +1,9 @@
+//! The I/O that berth's keeper and agent share: frames on sockets, the byte-stream relay, the accept
+//! loop, the task supervisor, and file trees as tar.
+
+pub mod accept;
+pub mod copy;
+pub mod fd;
+pub mod link;
+pub mod relay;
+pub mod supervisor;

@@ -1,0 +1,197 @@
+//! Joins a plain socket to a framed byte-stream channel, with each direction ending by itself.
+
+use std::io;
+use std::pin::pin;
+use std::task::Poll;
+
+use berth_protocol::channel::{Close, CloseReason, Side};
+use berth_protocol::frame::{Frame, FrameError, MAX_DATA};
+use berth_protocol::message::{Message, Stream};
+use bytes::Bytes;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::{AsyncWriteExt, Interest};
+
+use crate::fd::Fd;
+use crate::link::{FrameReader, FrameWriter, Link};
+
+const SMALLEST_READ: usize = 2 << 10;
+
+/// Reads a descriptor in chunks that grow with the traffic, and holds no buffer while it waits.
+#[derive(Debug)]
+pub struct Chunks {
+    size: usize,
+}
+
+impl Default for Chunks {
+    fn default() -> Self {
+        Self { size: SMALLEST_READ }
+    }
+}
+
+impl Chunks {
+    /// Empty at the end of the stream.
+    pub async fn read(&mut self, source: &Fd) -> io::Result<Vec<u8>> {
+        source.when(Interest::READABLE, |_| self.read_now(source)).await
+    }
+
+    pub fn read_now(&mut self, source: &Fd) -> io::Result<Vec<u8>> {
+        let mut chunk = Vec::with_capacity(self.size);
+        let count = source.read_now(&mut chunk)?;
+        // Frame and header together fill whole vsock packets.
+        self.size = (count * 4).clamp(SMALLEST_READ, MAX_DATA / 2 - 4);
+        Ok(chunk)
+    }
+}
+
+/// Which end of the channel the plain socket is at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Client,
+    Guest,
+}
+
+impl End {
+    fn sides(self) -> (Side, Side) {
+        if self == Self::Client { (Side::Client, Side::Guest) } else { (Side::Guest, Side::Client) }
+    }
+
+    fn frame(self, chunk: Bytes) -> Frame {
+        match (self, chunk.is_empty()) {
+            (Self::Client, false) => Frame::Input(chunk),
+            (Self::Client, true) => Message::InputEnd.into(),
+            (Self::Guest, false) => Frame::Output(Stream::Stdout, chunk),
+            (Self::Guest, true) => Message::OutputEnd(Stream::Stdout).into(),
+        }
+    }
+
+    /// The bytes that `frame` has for this end, or `None` if it ends them.
+    fn data(self, frame: Frame) -> Result<Option<Bytes>, Close> {
+        match (self, frame) {
+            (Self::Guest, Frame::Input(data)) | (Self::Client, Frame::Output(Stream::Stdout, data)) => Ok(Some(data)),
+            (Self::Guest, Frame::Message(Message::InputEnd))
+            | (Self::Client, Frame::Message(Message::OutputEnd(Stream::Stdout))) => Ok(None),
+            (_, Frame::Close(close)) => Err(close),
+            _ => Err(Close::violation(self.sides().1, FrameError::Unexpected)),
+        }
+    }
+}
+
+/// Makes the closing of a TCP socket a reset, so that its peer cannot take it for a clean end.
+pub fn abort(socket: &Fd) {
+    let _ = setsockopt(socket, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
+}
+
+/// Awaits `work`, unless it has to wait and `socket` dies meanwhile.
+pub async fn unless_hung_up<T>(socket: &Fd, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = pin!(work);
+    if let Poll::Ready(result) = std::future::poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await {
+        return Some(result);
+    }
+    // Watching costs a descriptor, which brief waits are spared.
+    let watch = async {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        socket.hung_up().await;
+    };
+    tokio::select! {
+        biased;
+        result = work => Some(result),
+        () = watch => None,
+    }
+}
+
+/// Relays until both directions have ended or one side aborts, and returns the reason.
+/// `observe` sees every frame with the side that it came from.
+pub async fn relay(socket: Fd, link: &mut Link, end: End, observe: impl Fn(Side, &Frame)) -> Close {
+    let (near, far) = end.sides();
+    let first_to_end = parking_lot::Mutex::new(None);
+    let outcome = {
+        let mut outward = pin!(outward(&socket, &mut link.writer, end, &observe));
+        let mut inward = pin!(inward(socket.clone(), &mut link.reader, end, &observe));
+        let ended = |side| _ = first_to_end.lock().get_or_insert(side);
+        tokio::select! {
+            biased;
+            result = &mut inward => match result {
+                Ok(()) => {
+                    ended(far);
+                    outward.await.map_err(|failure| failure.unwrap_or(Close::new(CloseReason::Disconnected, far)))
+                }
+                // What the socket's peer sent before it died is still passed on.
+                Err(close) if close.by == near => Err(outward.await.err().flatten().unwrap_or(close)),
+                Err(close) => Err(close),
+            },
+            result = &mut outward => match result {
+                Ok(()) => {
+                    ended(near);
+                    inward.await
+                }
+                Err(Some(close)) => Err(close),
+                // The far side is gone, but what it sent first is still delivered.
+                Err(None) => Err(inward.await.err().unwrap_or(Close::new(CloseReason::Disconnected, far))),
+            },
+        }
+    };
+    match outcome {
+        Ok(()) => Close::new(CloseReason::Finished, first_to_end.into_inner().unwrap_or(near)),
+        Err(close) => {
+            if close.by == near {
+                link.writer.part(close.clone());
+            } else {
+                settle(&socket).await;
+            }
+            abort(&socket);
+            close
+        }
+    }
+}
+
+/// Gives a TCP peer a moment to take what was written, because a reset discards the rest.
+async fn settle(socket: &Fd) {
+    use std::os::fd::{AsFd, AsRawFd};
+    nix::ioctl_read_bad!(unsent, libc::SIOCOUTQNSD, libc::c_int);
+    // The kernel has no event for an emptied send queue.
+    for pause in [1, 4, 15, 80, 400, 500] {
+        let mut bytes = 0;
+        // SAFETY: the request writes one integer, to which `bytes` points.
+        if unsafe { unsent(socket.as_fd().as_raw_fd(), &mut bytes) }.is_err() || bytes == 0 {
+            return;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(pause)).await;
+    }
+}
+
+/// From the socket to the channel. Fails with `None` if the channel takes no more.
+async fn outward(socket: &Fd, writer: &mut FrameWriter, end: End, observe: impl Fn(Side, &Frame)) -> Result<(), Option<Close>> {
+    let near = end.sides().0;
+    let mut chunks = Chunks::default();
+    loop {
+        let chunk = chunks.read(socket).await.map_err(|error| Close::new(CloseReason::Reset, near).because(error))?;
+        let last = chunk.is_empty();
+        let frame = end.frame(chunk.into());
+        observe(near, &frame);
+        let mut send = pin!(writer.send(frame));
+        let sent = match unless_hung_up(socket, &mut send).await {
+            Some(sent) => sent,
+            // Two clean ends hang a socket up too, and then its last bytes are still due.
+            None if nix::sys::socket::getsockopt(socket, sockopt::SocketError) == Ok(0) => send.await,
+            None => return Err(Some(Close::new(CloseReason::Reset, near))),
+        };
+        sent.map_err(|_| None)?;
+        if last {
+            return Ok(());
+        }
+    }
+}
+
+/// From the channel to the socket.
+async fn inward(mut socket: Fd, reader: &mut FrameReader, end: End, observe: impl Fn(Side, &Frame)) -> Result<(), Close> {
+    let (near, far) = end.sides();
+    let reset = |error: io::Error| Close::new(CloseReason::Reset, near).because(error);
+    loop {
+        let frame = reader.next().await.map_err(|error| error.blame(far))?;
+        observe(far, &frame);
+        match end.data(frame)? {
+            Some(data) => socket.write_all(&data).await.map_err(reset)?,
+            None => return socket.shut_write().map_err(reset),
+        }
+    }
+}
