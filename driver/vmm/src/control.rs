@@ -1,0 +1,76 @@
+//! The packet socket between the keeper and its vmm.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    /// Joins the socket that comes with it to this guest port. It gets no reply: a failure closes the socket.
+    Connect(u32),
+    Pause,
+    Resume,
+    /// Writes a paused machine to the two files that come with it: state, then memory.
+    Snapshot,
+    Counters,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(String),
+    Counters(Counters),
+    /// Unasked: why the machine has ended.
+    Ended(String),
+}
+
+/// What a machine has cost so far, in units that are the same on any host.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Returns from `KVM_RUN` to the vmm.
+    pub exits: u64,
+    pub vsock_interrupts: u64,
+    pub vsock_packets_in: u64,
+    pub vsock_packets_out: u64,
+    /// Reads, writes and waits of the vsock device.
+    pub vsock_syscalls: u64,
+    pub vsock_connections: u64,
+}
+
+pub fn send(socket: impl AsFd, message: &impl Serialize, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
+    let rights = [ControlMessage::ScmRights(&files)];
+    let rights = if files.is_empty() { &[][..] } else { &rights };
+    sendmsg::<()>(socket.as_fd().as_raw_fd(), &[IoSlice::new(&bytes)], rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(())
+}
+
+/// Takes one message without waiting. Files that found no free descriptor are missing from it.
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (mut bytes, mut space) = ([0; 2048], nix::cmsg_space!([RawFd; 2]));
+    let mut parts = [IoSliceMut::new(&mut bytes)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let received = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut parts, Some(&mut space), flags)?;
+    let mut files = Vec::new();
+    for message in received.cmsgs().into_iter().flatten() {
+        if let ControlMessageOwned::ScmRights(fds) = message {
+            // SAFETY: the kernel has just made these descriptors for this process.
+            files.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    match received.bytes {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        len => Ok((postcard::from_bytes(&bytes[..len]).map_err(io::Error::other)?, files)),
+    }
+}
+
+/// The vmm's side: the next command, if one is waiting.
+pub(crate) fn next_command(socket: impl AsFd) -> Result<Option<(Command, Vec<OwnedFd>)>, crate::Error> {
+    match receive(socket) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        result => crate::During::during(result.map(Some), "hear the keeper"),
+    }
+}

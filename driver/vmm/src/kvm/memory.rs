@@ -1,0 +1,129 @@
+//! Guest RAM: its layout, its host mapping, and its part of a snapshot.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
+
+use crate::{During, Error, Memory};
+
+/// RAM stops here and goes on at 4 GiB; devices live in between.
+pub const GAP: Range<u64> = 3 << 30..4 << 30;
+pub const TSS: usize = 0xfffb_d000;
+pub const PAGE: usize = 4096;
+/// A huge page, and the unit in which a snapshot is mapped.
+const BLOCK: usize = 2 << 20;
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// RAM is one host mapping, which is never unmapped. Offsets count from its start and skip the gap.
+pub struct Ram {
+    pub guest: Memory,
+    pub bytes: u64,
+    base: usize,
+    /// Absent if RAM is shared with a file server, which rules out snapshots.
+    pagemap: Option<File>,
+    /// What is mapped from a snapshot.
+    inherited: Vec<Range<u64>>,
+}
+
+impl Ram {
+    pub fn new(bytes: u64, shared: bool) -> Result<Self, Error> {
+        let len = NonZeroUsize::new(bytes as usize + BLOCK).ok_or("it is too large").during("allocate the guest's memory")?;
+        // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
+        let start = unsafe { mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE) };
+        let start = start.during("allocate the guest's memory (give it less with --memory)")?;
+        // SAFETY: the advice changes no contents. A host without huge pages refuses it, which is fine.
+        let _ = unsafe { madvise(start, len.get(), MmapAdvise::MADV_HUGEPAGE) };
+        let base = (start.as_ptr() as usize).next_multiple_of(BLOCK);
+        let mut ram = Self { guest: Memory::new(), bytes, base, pagemap: None, inherited: Vec::new() };
+        let mut regions = Vec::new();
+        let ranges = [(0, 0..bytes.min(GAP.start)), (GAP.end, GAP.start..bytes)];
+        let ranges = ranges.into_iter().filter(|(_, offsets)| !offsets.is_empty());
+        if shared {
+            let file = File::from(memfd_create(c"guest", MFdFlags::MFD_CLOEXEC).during("share the guest's memory")?);
+            file.set_len(bytes).during("share the guest's memory")?;
+            for (address, offsets) in ranges {
+                let file = FileOffset::new(file.try_clone().during("share the guest's memory")?, offsets.start);
+                let region = MmapRegion::from_file(file, (offsets.end - offsets.start) as usize);
+                regions.extend(GuestRegionMmap::new(region.during("share the guest's memory")?, GuestAddress(address)));
+            }
+        } else {
+            ram.pagemap = Some(File::open("/proc/self/pagemap").during("open /proc/self/pagemap")?);
+            for (address, offsets) in ranges {
+                let (host, len) = ((base + offsets.start as usize) as *mut u8, (offsets.end - offsets.start) as usize);
+                // SAFETY: the range lies within the mapping made above, which lasts as long as the process.
+                let region = unsafe { MmapRegion::build_raw(host, len, READ_WRITE.bits(), libc::MAP_PRIVATE) };
+                regions.extend(GuestRegionMmap::new(region.during("map the guest's memory")?, GuestAddress(address)));
+            }
+        }
+        ram.guest = Memory::from_regions(regions).during("map the guest's memory")?;
+        Ok(ram)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.pagemap.is_none()
+    }
+
+    /// Takes memory slots 0 and 1.
+    pub fn register(&self, vm: &VmFd) -> Result<(), Error> {
+        for (slot, region) in (0..).zip(self.guest.iter()) {
+            let (guest_phys_addr, userspace_addr) = (region.start_addr().0, region.as_ptr() as u64);
+            let slot = kvm_userspace_memory_region { slot, flags: 0, guest_phys_addr, memory_size: region.len(), userspace_addr };
+            // SAFETY: the region stays mapped for the life of the process, and overlaps no other slot.
+            unsafe { vm.set_user_memory_region(slot) }.during("give the guest its memory")?;
+        }
+        Ok(())
+    }
+
+    /// Maps the used parts of a snapshot copy-on-write. The rest stays anonymous, and so can be huge pages.
+    pub fn map_snapshot(&mut self, file: &File, extents: &[Range<u64>]) -> Result<(), Error> {
+        for extent in extents {
+            let len = NonZeroUsize::new(extent.end.saturating_sub(extent.start) as usize).filter(|_| extent.end <= self.bytes);
+            let len = len.ok_or("an extent lies outside memory").during("map the snapshot")?;
+            let (address, flags) = (NonZeroUsize::new(self.base + extent.start as usize), MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED);
+            // SAFETY: the range lies within our own mapping, which nothing uses yet.
+            unsafe { mmap(address, len, READ_WRITE, flags | MapFlags::MAP_NORESERVE, file, extent.start as i64) }.during("map the snapshot")?;
+        }
+        self.inherited = extents.to_vec();
+        Ok(())
+    }
+
+    /// Writes the pages that hold anything to a sparse file, and returns the runs of blocks that have some.
+    /// The guest and its devices must be still.
+    pub fn save(&self, file: &File) -> io::Result<Vec<Range<u64>>> {
+        let pagemap = self.pagemap.as_ref().ok_or_else(|| io::Error::other("memory is shared with a file server"))?;
+        let mut extents: Vec<Range<u64>> = Vec::new();
+        for start in (0..self.bytes).step_by(BLOCK) {
+            let (host, end) = (self.base + start as usize, self.bytes.min(start + BLOCK as u64));
+            let mut entries = [[0; 8]; BLOCK / PAGE];
+            pagemap.read_exact_at(entries.as_flattened_mut(), (host / PAGE * 8) as u64)?;
+            let inherited = self.inherited.iter().any(|extent| extent.contains(&start));
+            // SAFETY: the block lies within RAM, and nothing writes to it while the machine is still.
+            let block = unsafe { std::slice::from_raw_parts(host as *const u8, (end - start) as usize) };
+            // The top two bits say that a page is present or swapped; reading any other would only allocate it.
+            let used = |(page, entry): (&[u8], [u8; 8])| (inherited || entry[7] >> 6 != 0) && page != [0; PAGE];
+            let used: Vec<bool> = block.chunks(PAGE).zip(entries).map(used).collect();
+            let mut offset = 0;
+            for run in used.chunk_by(PartialEq::eq) {
+                if run[0] {
+                    file.write_all_at(&block[offset..offset + run.len() * PAGE], start + offset as u64)?;
+                }
+                offset += run.len() * PAGE;
+            }
+            match extents.last_mut() {
+                _ if !used.contains(&true) => {}
+                Some(last) if last.end == start => last.end = end,
+                _ => extents.push(start..end),
+            }
+        }
+        file.set_len(self.bytes)?;
+        Ok(extents)
+    }
+}

@@ -1,0 +1,164 @@
+//! The virtio-mmio transport (virtio 1.2, section 4.2).
+//!
+//! The guest reads a device's registers from a page of read-only memory, so no read leaves the guest. Only
+//! writes trap, and the two frequent ones (notify, acknowledge) end in the kernel at an ioeventfd. For that the
+//! interrupt status always reads "a buffer was used", which costs a driver one look at its queues.
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_DRIVER_OK;
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueState, QueueT};
+use vm_memory::{Bytes, MmapRegion, VolatileMemory};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::memory::PAGE;
+use crate::virtio::{COMMON_FEATURES, Identity, QUEUE_SIZE};
+use crate::{During, Error, Memory};
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Registers {
+    status: u32,
+    device_features_half: u32,
+    driver_features_half: u32,
+    pub driver_features: u64,
+    selected_queue: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "QueueState")]
+struct QueueFields {
+    max_size: u16,
+    next_avail: u16,
+    next_used: u16,
+    event_idx_enabled: bool,
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TransportState {
+    registers: Registers,
+    queues: Vec<SavedQueue>,
+}
+
+pub struct Transport {
+    pub irq: EventFd,
+    /// One for all queues, or one each.
+    pub kicks: Vec<EventFd>,
+    identity: Identity,
+    memory: Memory,
+    pages: &'static MmapRegion,
+    position: usize,
+    state: Mutex<(Registers, Vec<Queue>)>,
+}
+
+impl Transport {
+    pub fn new(identity: Identity, memory: Memory, pages: &'static MmapRegion, position: usize, kicks: usize) -> Result<Self, Error> {
+        let event = || EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC).during("make an eventfd");
+        let queues = (0..identity.queues).map(|_| Queue::new(QUEUE_SIZE)).collect::<Result<Vec<_>, _>>()?;
+        let (irq, kicks) = (event()?, (0..kicks).map(|_| event()).collect::<Result<_, _>>()?);
+        let transport = Self { irq, kicks, identity, memory, pages, position, state: Mutex::new((Registers::default(), queues)) };
+        transport.show(VIRTIO_MMIO_MAGIC_VALUE, b"virt");
+        transport.show(VIRTIO_MMIO_VERSION, &2_u32.to_le_bytes());
+        transport.show(VIRTIO_MMIO_DEVICE_ID, &transport.identity.kind.to_le_bytes());
+        transport.show(VIRTIO_MMIO_INTERRUPT_STATUS, &VIRTIO_MMIO_INT_VRING.to_le_bytes());
+        // A length of all ones says that there is no shared memory region.
+        transport.show(VIRTIO_MMIO_SHM_LEN_LOW, &[0xff; 8]);
+        transport.show(VIRTIO_MMIO_CONFIG, &transport.identity.config);
+        transport.refresh(&transport.state.lock());
+        Ok(transport)
+    }
+
+    fn show(&self, register: u32, bytes: &[u8]) {
+        let written = self.pages.as_volatile_slice().write_slice(bytes, self.position * PAGE + register as usize);
+        written.expect("every register lies within its device's page");
+    }
+
+    fn refresh(&self, (registers, queues): &(Registers, Vec<Queue>)) {
+        let features = (COMMON_FEATURES | self.identity.features).checked_shr(registers.device_features_half.saturating_mul(32));
+        let queue = queues.get(registers.selected_queue as usize);
+        self.show(VIRTIO_MMIO_DEVICE_FEATURES, &(features.unwrap_or(0) as u32).to_le_bytes());
+        self.show(VIRTIO_MMIO_QUEUE_NUM_MAX, &u32::from(queue.map_or(0, Queue::max_size)).to_le_bytes());
+        self.show(VIRTIO_MMIO_QUEUE_READY, &u32::from(queue.is_some_and(Queue::ready)).to_le_bytes());
+        self.show(VIRTIO_MMIO_STATUS, &registers.status.to_le_bytes());
+    }
+
+    /// Takes a write to a register. `activate` runs if it is the one by which the driver starts the device.
+    pub fn write(
+        &self,
+        register: u32,
+        value: u32,
+        activate: impl FnOnce(&Memory, u64, &[Queue]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        let (registers, queues) = &mut *state;
+        let running = registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        let queue = queues.get_mut(registers.selected_queue as usize).filter(|_| !running);
+        match (register, queue) {
+            (VIRTIO_MMIO_DEVICE_FEATURES_SEL, _) => registers.device_features_half = value,
+            (VIRTIO_MMIO_DRIVER_FEATURES_SEL, _) => registers.driver_features_half = value,
+            (VIRTIO_MMIO_DRIVER_FEATURES, _) if !running && registers.driver_features_half < 2 => {
+                let offered = COMMON_FEATURES | self.identity.features;
+                registers.driver_features |= u64::from(value) << (32 * registers.driver_features_half) & offered;
+            }
+            (VIRTIO_MMIO_QUEUE_SEL, _) => registers.selected_queue = value,
+            (VIRTIO_MMIO_QUEUE_NUM, Some(queue)) => queue.set_size(value as u16),
+            (VIRTIO_MMIO_QUEUE_READY, Some(queue)) => queue.set_ready(value == 1),
+            (VIRTIO_MMIO_QUEUE_DESC_LOW, Some(queue)) => queue.set_desc_table_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_DESC_HIGH, Some(queue)) => queue.set_desc_table_address(None, Some(value)),
+            (VIRTIO_MMIO_QUEUE_AVAIL_LOW, Some(queue)) => queue.set_avail_ring_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_AVAIL_HIGH, Some(queue)) => queue.set_avail_ring_address(None, Some(value)),
+            (VIRTIO_MMIO_QUEUE_USED_LOW, Some(queue)) => queue.set_used_ring_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_USED_HIGH, Some(queue)) => queue.set_used_ring_address(None, Some(value)),
+            (VIRTIO_MMIO_STATUS, _) if value == 0 => {
+                *registers = Registers::default();
+                queues.iter_mut().for_each(Queue::reset);
+            }
+            (VIRTIO_MMIO_STATUS, _) => {
+                registers.status |= value;
+                if !running && value & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+                    let event_idx = registers.driver_features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
+                    queues.iter_mut().for_each(|queue| queue.set_event_idx(event_idx));
+                    activate(&self.memory, registers.driver_features, queues)?;
+                    self.kicks[0].write(1).during("kick a device")?;
+                }
+            }
+            _ => {}
+        }
+        self.refresh(&state);
+        Ok(())
+    }
+
+    /// Lets a running device work on its queues; `turn` tells whether to interrupt the guest.
+    pub fn serve(&self, turn: impl FnOnce(&Memory, &mut [Queue]) -> Result<bool, virtio_queue::Error>) -> Result<(), Error> {
+        let (registers, queues) = &mut *self.state.lock();
+        if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 && turn(&self.memory, queues)? {
+            self.irq.write(1).during("interrupt the guest")?;
+        }
+        Ok(())
+    }
+
+    pub fn save(&self) -> TransportState {
+        let (registers, queues) = &*self.state.lock();
+        TransportState { registers: *registers, queues: queues.iter().map(|queue| SavedQueue(queue.state())).collect() }
+    }
+
+    pub fn restore(&self, saved: &TransportState) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        state.0 = saved.registers;
+        for (queue, SavedQueue(saved)) in state.1.iter_mut().zip(&saved.queues) {
+            *queue = Queue::try_from(*saved)?;
+        }
+        self.refresh(&state);
+        // An interrupt may have been on its way to the controller when that was saved.
+        self.irq.write(1).during("interrupt the guest")
+    }
+}

@@ -1,0 +1,147 @@
+//! Descriptor chains as runs of bytes, however the guest has laid them out.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
+use vm_memory::{GuestMemoryBackend, VolatileSlice};
+
+use crate::Memory;
+
+/// Guest memory that counts as one run of bytes.
+#[derive(Debug, Default)]
+pub struct Spans<'m> {
+    slices: VecDeque<VolatileSlice<'m>>,
+    len: usize,
+}
+
+#[derive(Debug)]
+pub struct Chain<'m> {
+    pub head: u16,
+    pub descriptors: usize,
+    pub readable: Spans<'m>,
+    pub writable: Spans<'m>,
+}
+
+/// The next available chain. One that points outside guest memory is an error.
+pub fn pop<'m>(queue: &mut Queue, memory: &'m Memory) -> Result<Option<Chain<'m>>, Error> {
+    let Some(descriptors) = queue.iter(memory)?.next() else { return Ok(None) };
+    let (readable, writable) = Default::default();
+    let mut chain = Chain { head: descriptors.head_index(), descriptors: 0, readable, writable };
+    for descriptor in descriptors {
+        chain.descriptors += 1;
+        if chain.descriptors > usize::from(queue.max_size()) {
+            return Err(Error::InvalidChain);
+        }
+        let spans = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+        for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
+            spans.push(slice.map_err(Error::GuestMemory)?);
+        }
+    }
+    Ok(Some(chain))
+}
+
+/// As [`pop`], but if the queue is empty the guest is asked to kick when that changes.
+pub fn pop_or_arm<'m>(queue: &mut Queue, memory: &'m Memory) -> Result<Option<Chain<'m>>, Error> {
+    match pop(queue, memory)? {
+        None if queue.enable_notification(memory)? => pop(queue, memory),
+        chain => Ok(chain),
+    }
+}
+
+/// Hands each available chain to `serve`, which returns how much it wrote. Tells whether to interrupt the guest.
+pub fn drain(queue: &mut Queue, memory: &Memory, mut serve: impl FnMut(Chain<'_>) -> u32) -> Result<bool, Error> {
+    // The guest gets no chain back before the end, so an honest one cannot keep this loop going.
+    let mut used = Vec::new();
+    while used.len() <= usize::from(queue.size())
+        && let Some(chain) = pop_or_arm(queue, memory)?
+    {
+        used.push((chain.head, serve(chain)));
+    }
+    used.iter().try_for_each(|(head, written)| queue.add_used(memory, *head, *written))?;
+    Ok(!used.is_empty() && queue.needs_notification(memory)?)
+}
+
+impl<'m> Spans<'m> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &VolatileSlice<'m>> {
+        self.slices.iter()
+    }
+
+    fn push(&mut self, slice: VolatileSlice<'m>) {
+        self.len += slice.len();
+        self.slices.push_back(slice);
+    }
+
+    pub fn append(&mut self, other: Self) {
+        other.slices.into_iter().for_each(|slice| self.push(slice));
+    }
+
+    /// Splits off the first `count` bytes, or all if there are fewer.
+    pub fn take(&mut self, count: usize) -> Self {
+        let mut front = Self::default();
+        while front.len < count
+            && let Some(slice) = self.slices.pop_front()
+        {
+            match slice.split_at(count - front.len) {
+                Ok((first, rest)) if !rest.is_empty() => {
+                    front.push(first);
+                    self.slices.push_front(rest);
+                }
+                _ => front.push(slice),
+            }
+        }
+        self.len -= front.len;
+        front
+    }
+
+    /// Takes a copy of the first `N` bytes, which the guest can no longer change.
+    pub fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        (self.take(N).copy_to(&mut bytes) == N).then_some(bytes)
+    }
+
+    pub fn copy_to(&self, bytes: &mut [u8]) -> usize {
+        self.slices.iter().fold(0, |done, slice| done + slice.copy_to(&mut bytes[done..]))
+    }
+
+    pub fn fill(&self, mut bytes: &[u8]) {
+        for slice in &self.slices {
+            slice.copy_from(bytes);
+            bytes = &bytes[slice.len().min(bytes.len())..];
+        }
+    }
+
+    /// One read straight into guest memory: at `offset` in a file, or from a socket.
+    pub fn read_from(&self, source: BorrowedFd<'_>, offset: Option<u64>) -> io::Result<usize> {
+        let (fd, vectors) = (source.as_raw_fd(), self.vectors());
+        let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
+        // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`, and no Rust reference covers it.
+        checked(unsafe { offset.map_or_else(|| libc::readv(fd, first, count), |at| libc::preadv(fd, first, count, at as i64)) })
+    }
+
+    /// One write straight from guest memory.
+    pub fn write_to(&self, sink: BorrowedFd<'_>, offset: Option<u64>) -> io::Result<usize> {
+        let (fd, vectors) = (sink.as_raw_fd(), self.vectors());
+        let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
+        // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`.
+        checked(unsafe { offset.map_or_else(|| libc::writev(fd, first, count), |at| libc::pwritev(fd, first, count, at as i64)) })
+    }
+
+    fn vectors(&self) -> Vec<libc::iovec> {
+        let vector = |slice: &VolatileSlice<'_>| libc::iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() };
+        self.slices.iter().take(libc::UIO_MAXIOV as usize).map(vector).collect()
+    }
+}
+
+fn checked(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
