@@ -92,6 +92,8 @@ pub enum Question {
     Processes,
     Usage,
     KernelLog,
+    /// Stops every process for a snapshot, or lets them go on. `Setup` lets them go on too.
+    Freeze(bool),
     /// Sends `main_signal` to the main process and SIGTERM to the rest, kills what is left after
     /// `grace`, and flushes the disk.
     Shutdown { grace: Duration, main_signal: u8 },
@@ -140,7 +142,8 @@ pub enum Notice {
     Process(ProcessReport),
     /// A program wants to connect. The keeper opens a `Request::Egress`, or orders a `Reject`.
     Dial { dial: u32, to: SocketAddr },
-    Resolve { query: u32, request: Vec<u8> },
+    /// A DNS query. The answer to a `datagram` must fit the size that it announces.
+    Resolve { query: u32, request: Vec<u8>, datagram: bool },
     /// A channel opened inside the SSH connection `parent`.
     SshOpened { parent: u64, inner: u32, target: String },
     SshClosed { parent: u64, inner: u32, bytes_in: u64, bytes_out: u64, close: Close },

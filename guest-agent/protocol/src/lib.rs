@@ -2,6 +2,7 @@
 //!
 //! `docs/channels.md` describes the protocol and its guarantees.
 
+pub mod accounts;
 pub mod channel;
 pub mod control;
 pub mod frame;

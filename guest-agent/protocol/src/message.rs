@@ -73,6 +73,11 @@ impl ProcessId {
         Self("main".into())
     }
 
+    /// An id for one of the agent's own helpers.
+    pub fn internal(number: u64) -> Self {
+        Self(format!(".helper-{number}"))
+    }
+
     pub fn is_main(&self) -> bool {
         self.0 == "main"
     }
@@ -146,7 +151,7 @@ impl ExitStatus {
 }
 
 /// A process's status, and where its output stood.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
     pub status: ExitStatus,
     pub offsets: Offsets,
@@ -237,8 +242,16 @@ pub enum Refusal {
     InputBusy,
     #[error("process {0} was lost: its VM ended first, so it has no status; run it again under a new id")]
     Lost(ProcessId),
+    #[error("generation {0} of this sandbox has ended, and this handle is stale; open the sandbox again")]
+    Stale(u64),
     #[error("{0}")]
     Other(String),
+}
+
+impl Refusal {
+    pub fn other(why: impl fmt::Display) -> Self {
+        Self::Other(why.to_string())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

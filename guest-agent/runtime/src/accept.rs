@@ -14,6 +14,13 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const UNKNOWN_IN_A_ROW: u32 = 10;
 
+/// Listens with the longest queue that the kernel allows, for bursts of connections.
+pub fn listen_tcp(address: std::net::SocketAddr) -> io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address)?;
+    nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
+    Ok(listener)
+}
+
 /// The next connection on `listener`, non-blocking.
 pub async fn connection(listener: &Fd) -> io::Result<OwnedFd> {
     let accept = |fd: &OwnedFd| Ok(accept4(fd.as_raw_fd(), SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC)?);

@@ -24,7 +24,13 @@ impl Fd {
     }
 
     pub fn from_nonblocking(fd: impl Into<OwnedFd>) -> io::Result<Self> {
-        Ok(Self(Arc::new(AsyncFd::new(fd.into())?)))
+        register(fd.into(), Interest::READABLE | Interest::WRITABLE).map(|fd| Self(Arc::new(fd)))
+    }
+
+    /// Also turns off Nagle's algorithm: a relay adds no delay of its own.
+    pub fn from_tcp(stream: tokio::net::TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Self::from_nonblocking(stream.into_std()?)
     }
 
     /// Repeats `operation` each time that the descriptor becomes ready, until it does not block.
@@ -50,7 +56,7 @@ impl Fd {
     /// Completes once a socket is dead in both directions, even while unread data waits in it.
     pub async fn hung_up(&self) {
         // A second registration, with no interest in data, hears of nothing but hang-ups and errors.
-        match self.as_fd().try_clone_to_owned().and_then(|fd| AsyncFd::with_interest(fd, Interest::PRIORITY)) {
+        match self.as_fd().try_clone_to_owned().and_then(|fd| register(fd, Interest::PRIORITY)) {
             Ok(watcher) => {
                 while let Ok(mut guard) = watcher.ready(Interest::PRIORITY).await {
                     if guard.ready().is_read_closed() {
@@ -63,6 +69,11 @@ impl Fd {
             Err(_) => std::future::pending().await,
         }
     }
+}
+
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and unchanged for as long as it lives, and nothing here replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
 fn checked(result: isize) -> io::Result<usize> {

@@ -5,5 +5,6 @@ pub mod accept;
 pub mod copy;
 pub mod fd;
 pub mod link;
+pub mod outbox;
 pub mod relay;
 pub mod supervisor;

@@ -1,0 +1,211 @@
+//! Layers to one disk. Tar streams go in, bottom layer first; nothing is unpacked on the host.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, Read};
+
+use tar::EntryType;
+
+use crate::erofs::{self, MAX_XATTRS, Writer};
+use crate::stream::{Watched, spend};
+use crate::tree::{Content, Meta, Node, ROOT, Tree, names};
+use crate::{Error, malformed};
+
+pub const MAX_ENTRIES: usize = 4_000_000;
+/// What names, link targets and attributes may take in memory together.
+const MAX_METADATA: u64 = 512 << 20;
+/// What one entry's headers may take.
+const MAX_HEADERS: u64 = 1 << 20;
+const MAX_PATH: usize = 4096;
+
+pub struct Builder<'f> {
+    tree: Tree,
+    writer: Writer<'f>,
+    max_bytes: u64,
+    bytes_left: Cell<u64>,
+    metadata_left: Cell<u64>,
+    chunk: Vec<u8>,
+}
+
+type Extensions = HashMap<Vec<u8>, Vec<u8>>;
+
+impl<'f> Builder<'f> {
+    /// `max_bytes` limits what the layers unpack to.
+    pub fn new(disk: &'f File, max_bytes: u64) -> Self {
+        let (bytes_left, metadata_left) = (max_bytes.into(), MAX_METADATA.into());
+        Self { tree: Tree::default(), writer: Writer::new(disk), max_bytes, bytes_left, metadata_left, chunk: vec![0; 256 << 10] }
+    }
+
+    /// Applies one uncompressed layer, and reads it to its end.
+    pub fn add(&mut self, layer: impl Read) -> Result<(), Error> {
+        self.tree.layer += 1;
+        let allowance = Cell::new(MAX_HEADERS);
+        let meter = |bytes: &[u8]| spend(&allowance, bytes.len() as u64).then_some(()).ok_or_else(|| io::Error::other("an entry's headers exceed 1 MiB"));
+        let mut archive = tar::Archive::new(Watched(layer, meter));
+        for entry in archive.entries().map_err(Error::Layer)? {
+            let mut entry = entry.map_err(Error::Layer)?;
+            self.charge(entry.size().saturating_add(MAX_HEADERS - allowance.get()))?;
+            allowance.set(entry.size());
+            self.apply(&mut entry)?;
+            io::copy(&mut entry, &mut io::sink()).map_err(Error::Layer)?;
+            allowance.set(MAX_HEADERS);
+        }
+        io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(Error::Layer)
+    }
+
+    /// The text of a small file in the tree so far; empty if there is none.
+    pub fn text(&mut self, path: &str) -> Result<String, Error> {
+        let node = self.tree.walk(&names(path.as_bytes()), false).ok().flatten();
+        let Some(&Content::File { block, size: size @ ..=0x4_0000 }) = node.map(|node| &self.tree.nodes[node].content) else {
+            return Ok(String::new());
+        };
+        Ok(String::from_utf8_lossy(&self.writer.read_back(block, size as usize).map_err(Error::Write)?).into())
+    }
+
+    pub fn finish(self, uuid: [u8; 16]) -> Result<(), Error> {
+        self.writer.finish(&self.tree, uuid).map_err(Error::Write)
+    }
+
+    fn charge(&self, bytes: u64) -> Result<(), Error> {
+        if spend(&self.bytes_left, bytes) { Ok(()) } else { Err(Error::TooLarge(self.max_bytes)) }
+    }
+
+    fn apply(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Error> {
+        let kind = entry.header().entry_type();
+        if kind == EntryType::XGlobalHeader {
+            return Ok(());
+        }
+        let extensions = extensions(entry)?;
+        let named = |key: &str| extensions.get(key.as_bytes()).cloned();
+        let path = named("GNU.sparse.name").or(named("path")).unwrap_or_else(|| entry.path_bytes().into());
+        let target = named("linkpath").unwrap_or_else(|| entry.link_name_bytes().unwrap_or_default().into());
+        let mut meta = meta(entry.header(), &extensions)?;
+        if path.len() > MAX_PATH || target.len() >= MAX_PATH {
+            return Err(malformed(format!("a path is longer than {MAX_PATH} bytes")));
+        }
+        let path = names(&path);
+        let Some((name, way)) = path.split_last() else {
+            self.tree.nodes[ROOT].meta = Meta { mode: meta.mode | libc::S_IFDIR, ..meta };
+            return Ok(());
+        };
+        if self.tree.nodes.len() > MAX_ENTRIES || !spend(&self.metadata_left, (64 + name.len() + target.len() + meta.xattrs.len()) as u64) {
+            return Err(Error::TooManyEntries);
+        }
+        // AUFS kept its own bookkeeping in folders with such names.
+        if way.iter().any(|name| name.starts_with(b".wh.")) {
+            return Ok(());
+        }
+        if let Some(hidden) = name.strip_prefix(b".wh.") {
+            let opaque = hidden == b".wh..opq";
+            self.tree.walk(way, opaque)?.into_iter().for_each(|folder| self.tree.hide(folder, (!opaque).then_some(hidden)));
+            return Ok(());
+        }
+        let folder = self.tree.walk(way, true)?.unwrap_or(ROOT);
+        let device = || {
+            let (major, minor) = (entry.header().device_major()?.unwrap_or(0), entry.header().device_minor()?.unwrap_or(0));
+            Ok(Content::Special(minor & 0xff | (major & 0xfff) << 8 | (minor & 0xf_ff00) << 12))
+        };
+        let (type_bits, content) = match kind {
+            EntryType::Link => {
+                let linked = self.linked(&target)?;
+                return self.tree.link(folder, name, linked).map(drop);
+            }
+            EntryType::Directory => (libc::S_IFDIR, Content::Folder(BTreeMap::new())),
+            EntryType::Symlink => (libc::S_IFLNK | 0o777, Content::Symlink(target.into())),
+            EntryType::Char => (libc::S_IFCHR, device().map_err(Error::Layer)?),
+            EntryType::Block => (libc::S_IFBLK, device().map_err(Error::Layer)?),
+            EntryType::Fifo => (libc::S_IFIFO, Content::Special(0)),
+            _ => (libc::S_IFREG, self.write_file(entry, &extensions)?),
+        };
+        meta.mode |= type_bits;
+        self.tree.add(folder, name, Node { meta, content }).map(drop)
+    }
+
+    fn linked(&mut self, target: &[u8]) -> Result<usize, Error> {
+        let path = names(target);
+        let folder = self.tree.walk(&path[..path.len().saturating_sub(1)], false)?;
+        let node = folder.zip(path.last()).and_then(|(folder, name)| self.tree.child(folder, name));
+        let file = node.filter(|node| self.tree.entries(*node).is_none());
+        file.ok_or_else(|| malformed(format!("a hard link leads to {:?}, which is no file", String::from_utf8_lossy(target))))
+    }
+
+    fn write_file(&mut self, entry: &mut tar::Entry<impl Read>, extensions: &Extensions) -> Result<Content, Error> {
+        let block = self.writer.next_block().map_err(Error::Write)?;
+        let sparse = number(extensions, "GNU.sparse.realsize").or(number(extensions, "GNU.sparse.size"));
+        let (size, runs) = match sparse {
+            Some(size) => (size, self.charge(size).and_then(|()| sparse_map(entry, extensions))?),
+            None => (entry.size(), vec![0, entry.size()]),
+        };
+        let mut done = 0;
+        for &[offset, len] in runs.as_chunks().0.iter().chain([&[size, 0]]) {
+            let end = offset.checked_add(len).filter(|end| done <= offset && *end <= size);
+            let end = end.ok_or_else(|| malformed("a sparse file's map is out of order"))?;
+            self.copy(&mut io::repeat(0), offset - done)?;
+            self.copy(entry, len)?;
+            done = end;
+        }
+        Ok(Content::File { block, size })
+    }
+
+    fn copy(&mut self, source: &mut impl Read, mut count: u64) -> Result<(), Error> {
+        while count > 0 {
+            let step = count.min(self.chunk.len() as u64) as usize;
+            source.read_exact(&mut self.chunk[..step]).map_err(Error::Layer)?;
+            self.writer.write(&self.chunk[..step]).map_err(Error::Write)?;
+            count -= step as u64;
+        }
+        Ok(())
+    }
+}
+
+/// An entry's PAX records. The tar crate splits them at each newline, so a binary value such as a file capability
+/// can come in pieces that it calls malformed; such a record is left out.
+fn extensions(entry: &mut tar::Entry<impl Read>) -> Result<Extensions, Error> {
+    let records = entry.pax_extensions().map_err(Error::Layer)?.into_iter().flatten().flatten();
+    Ok(records.map(|record| (record.key_bytes().into(), record.value_bytes().into())).collect())
+}
+
+fn number<T: std::str::FromStr>(extensions: &Extensions, key: &str) -> Option<T> {
+    str::from_utf8(extensions.get(key.as_bytes())?).ok()?.parse().ok()
+}
+
+fn meta(header: &tar::Header, extensions: &Extensions) -> Result<Meta, Error> {
+    let mut xattrs: Vec<_> = extensions.iter().filter_map(|(key, value)| erofs::xattr(key.strip_prefix(b"SCHILY.xattr.")?, value)).collect();
+    xattrs.sort();
+    let xattrs = Some(xattrs.concat()).filter(|all| all.len() <= MAX_XATTRS);
+    let precise = number::<String>(extensions, "mtime").and_then(|text| {
+        let (seconds, fraction) = text.split_once('.').unwrap_or((&text, ""));
+        Some((seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))
+    });
+    let (mtime, mtime_nanos) = precise.unwrap_or((header.mtime().unwrap_or(0) as i64, 0));
+    Ok(Meta {
+        mode: header.mode().map_err(Error::Layer)? & 0o7777,
+        uid: number(extensions, "uid").unwrap_or(header.uid().unwrap_or(0) as u32),
+        gid: number(extensions, "gid").unwrap_or(header.gid().unwrap_or(0) as u32),
+        mtime,
+        mtime_nanos,
+        xattrs: xattrs.ok_or_else(|| malformed("a file's extended attributes exceed 128 KiB"))?.into(),
+    })
+}
+
+/// Offsets and lengths in turn. GNU's format 0.1 has them in a record, and 1.0 in lines before the data.
+fn sparse_map(entry: &mut impl Read, extensions: &Extensions) -> Result<Vec<u64>, Error> {
+    let bad = || malformed("a sparse file's map is unreadable");
+    let numbers = |text: &[u8], separator| String::from_utf8_lossy(text).split(separator).map_while(|word| word.parse().ok()).collect::<Vec<u64>>();
+    if let Some(map) = extensions.get(&b"GNU.sparse.map"[..]) {
+        return Ok(numbers(map, ','));
+    }
+    let (mut text, mut lines) = (Vec::new(), 0);
+    while text.len() < 16 << 20 && extensions.contains_key(&b"GNU.sparse.major"[..]) {
+        let mut block = [0; 512];
+        entry.read_exact(&mut block).map_err(Error::Layer)?;
+        lines += block.iter().filter(|byte| **byte == b'\n').count() as u64;
+        text.extend(block);
+        let runs = *numbers(&text[..32], '\n').first().ok_or_else(bad)?;
+        if lines > runs.saturating_mul(2) {
+            return numbers(&text, '\n').get(1..=runs as usize * 2).map(Into::into).ok_or_else(bad);
+        }
+    }
+    Err(bad())
+}

@@ -1,0 +1,181 @@
+//! The documents of the OCI image specification, as far as berth reads them.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, malformed};
+
+/// The most that a manifest, an index or a configuration may take.
+pub const MAX_DOCUMENT: u64 = 8 << 20;
+const MAX_LAYERS: usize = 1000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Digest(String);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        ring::digest::digest(&ring::digest::SHA256, bytes).into()
+    }
+
+    pub fn hex(&self) -> &str {
+        &self.0["sha256:".len()..]
+    }
+
+    pub(crate) fn check(&self, actual: &Self) -> Result<(), Error> {
+        if self == actual { Ok(()) } else { Err(Error::Digest(self.clone())) }
+    }
+}
+
+impl From<ring::digest::Digest> for Digest {
+    fn from(sum: ring::digest::Digest) -> Self {
+        Self(format!("sha256:{}", hex::encode(sum)))
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, &'static str> {
+        let valid = text.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        if valid { Ok(Self(text.to_ascii_lowercase())) } else { Err("a digest is no SHA-256") }
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Platform {
+    os: String,
+    architecture: String,
+    variant: String,
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        matches!(self.os.as_str(), "linux" | "") && matches!(self.architecture.as_str(), "amd64" | "")
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.os, self.architecture)
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Descriptor {
+    pub digest: Digest,
+    pub size: u64,
+    pub platform: Option<Platform>,
+    #[serde(default)]
+    pub annotations: HashMap<String, String>,
+}
+
+/// An index, or an image's manifest.
+#[derive(Debug, Deserialize)]
+pub struct Manifest {
+    pub manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+impl Manifest {
+    pub fn index(entries: Vec<Descriptor>) -> Self {
+        Self { manifests: Some(entries), config: None, layers: None }
+    }
+}
+
+/// How an image wants to be run.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Config {
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub env: Option<Vec<String>>,
+    pub working_dir: Option<String>,
+    pub user: Option<String>,
+    pub stop_signal: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+struct RootFs {
+    diff_ids: Option<Vec<Digest>>,
+}
+
+#[derive(Debug, Deserialize)]
+struct ConfigFile {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Config>,
+    #[serde(default)]
+    rootfs: RootFs,
+}
+
+#[derive(Debug, Clone)]
+pub struct Layer {
+    pub digest: Digest,
+    pub size: u64,
+    /// Set where a `docker save` archive names it by a path, and `digest` is that of its uncompressed bytes.
+    pub path: Option<String>,
+}
+
+/// An image that is known, though its layers are not yet read.
+#[derive(Debug)]
+pub struct Plan {
+    /// The digest of its configuration.
+    pub id: Digest,
+    pub config: Config,
+    pub layers: Vec<Layer>,
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(bytes).map_err(malformed)
+}
+
+impl Plan {
+    /// `layers` gets the digests of the uncompressed layers.
+    pub fn new(config: &[u8], layers: impl FnOnce(Vec<Digest>) -> Vec<Layer>) -> Result<Self, Error> {
+        let file: ConfigFile = parse(config)?;
+        if !file.platform.is_ours() {
+            return Err(Error::Platform(file.platform.name()));
+        }
+        let diff_ids = file.rootfs.diff_ids.unwrap_or_default();
+        let (expected, layers) = (diff_ids.len(), layers(diff_ids));
+        if layers.len() > MAX_LAYERS || layers.len() != expected {
+            return Err(malformed(format!("it has {} layers and its configuration lists {expected}; at most {MAX_LAYERS} are read", layers.len())));
+        }
+        Ok(Self { id: Digest::of(config), config: file.config.unwrap_or_default(), layers })
+    }
+
+    /// Follows indexes down to this platform's image. `fetch` is told whether it is asked for a manifest.
+    pub fn resolve(mut manifest: Manifest, fetch: impl Fn(&Digest, bool) -> Result<Vec<u8>, Error>) -> Result<Self, Error> {
+        let checked = |digest: &Digest, is_manifest| fetch(digest, is_manifest).and_then(|bytes| digest.check(&Digest::of(&bytes)).map(|()| bytes));
+        for _ in 0..4 {
+            let Some(entries) = manifest.manifests else {
+                let config = manifest.config.ok_or_else(|| malformed("its manifest has no configuration (schema 1 is not read)"))?;
+                let layers = manifest.layers.into_iter().flatten().map(|layer| Layer { digest: layer.digest, size: layer.size, path: None });
+                return Self::new(&checked(&config.digest, false)?, |_| layers.collect());
+            };
+            // Attestations claim the platform unknown/unknown. The plainest variant runs everywhere.
+            let ours = entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
+            let Some(entry) = ours.min_by_key(|entry| entry.platform.as_ref().map(|platform| &platform.variant)) else {
+                let names = entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::name);
+                return Err(Error::Platform(names.filter(|name| name != "unknown/unknown").take(16).collect::<Vec<_>>().join(", ")));
+            };
+            manifest = parse(&checked(&entry.digest, true)?)?;
+        }
+        Err(malformed("its indexes nest too deeply"))
+    }
+
+    /// Names the disk: images with the same layers share one.
+    pub fn disk(&self) -> Digest {
+        Digest::of(self.layers.iter().map(|layer| layer.digest.hex()).collect::<String>().as_bytes())
+    }
+}

@@ -1,0 +1,148 @@
+//! Brings an image from its source into the store.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::time::SystemTime;
+
+use super::{Image, Progress, Record, Store, VERSION};
+use crate::archive::Archive;
+use crate::layers::Builder;
+use crate::oci::{Layer, Plan};
+use crate::registry::Registry;
+use crate::stream::{Hashed, Watched, decompressed, read_ahead};
+use crate::{Digest, Error, Reference, Source, builtin, engine};
+
+const PARALLEL_DOWNLOADS: usize = 4;
+
+impl Store {
+    /// The stored image of that name, which is fetched if there is none. A file or an engine is always asked.
+    pub fn get(&self, source: &Source, progress: &dyn Progress) -> Result<Image, Error> {
+        match (source, self.find(source)?) {
+            (Source::Builtin | Source::Named(_), Some(image)) => Ok(image),
+            (Source::Engine(name), Some(image)) if image.record.id == engine::id(name)? => Ok(image),
+            _ => self.pull(source, progress),
+        }
+    }
+
+    /// Asks the source what the name means now, and stores that.
+    pub fn pull(&self, source: &Source, progress: &dyn Progress) -> Result<Image, Error> {
+        let (name, max_bytes) = (source.to_string(), self.options.max_bytes);
+        let (archive, tag) = match source {
+            Source::Named(reference) => return self.pull_from_registry(reference, progress),
+            Source::Builtin => {
+                let (plan, layer) = builtin::make(&builtin::find_busybox(&self.options.busybox).ok_or(Error::NoBusybox)?)?;
+                return self.import(name, &plan, progress, |_| Ok(&layer[..]));
+            }
+            Source::Local { path, tag } => (Archive::open(path, &self.scratch()?, max_bytes)?, tag.as_deref()),
+            Source::Engine(reference) => (Archive::spool(engine::export(reference)?, &self.scratch()?, max_bytes)?, None),
+        };
+        let plan = archive.pick(tag)?;
+        self.import(name, &plan, progress, |index| archive.layer(&plan.layers[index]))
+    }
+
+    /// Stores each image of an archive under the names that it has there. One without is named after the file.
+    pub fn load(&self, path: &Path, progress: &dyn Progress) -> Result<Vec<Image>, Error> {
+        let archive = Archive::open(path, &self.scratch()?, self.options.max_bytes)?;
+        let stem = path.file_prefix().unwrap_or_default().to_string_lossy().to_lowercase();
+        let stem = if stem.parse::<Reference>().is_ok() { stem } else { "loaded".into() };
+        let mut images = Vec::new();
+        for (names, plan) in archive.images()? {
+            let plan = plan?;
+            // An OCI layout often has a bare tag for a name.
+            let complete = |name: &String| if name.contains([':', '/']) { name.clone() } else { format!("{stem}:{name}") };
+            for name in names.iter().map(complete).chain(names.is_empty().then(|| stem.clone())) {
+                let name = name.parse::<Reference>()?.to_string();
+                images.push(self.import(name, &plan, progress, |index| archive.layer(&plan.layers[index]))?);
+            }
+        }
+        Ok(images)
+    }
+
+    fn scratch(&self) -> Result<PathBuf, Error> {
+        self.lock().map(|_| self.root.join("tmp"))
+    }
+
+    fn pull_from_registry(&self, reference: &Reference, progress: &dyn Progress) -> Result<Image, Error> {
+        let registry = Registry::new(reference, &self.options);
+        let (plan, scratch, next) = (registry.plan()?, self.scratch()?, AtomicUsize::new(0));
+        if plan.layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size)) > self.options.max_bytes {
+            return Err(Error::TooLarge(self.options.max_bytes));
+        }
+        let (senders, downloads): (Vec<_>, Vec<_>) = plan.layers.iter().map(|_| mpsc::channel()).unzip();
+        let download = || {
+            while let index = next.fetch_add(1, Ordering::Relaxed)
+                && let Some(layer) = plan.layers.get(index).filter(|_| !registry.cancelled.load(Ordering::Relaxed))
+            {
+                let report = |done| {
+                    progress.layer("Downloading", &layer.digest, done, layer.size);
+                    registry.cancelled.fetch_or(progress.cancelled(), Ordering::Relaxed);
+                };
+                let file = tempfile::tempfile_in(&scratch).map_err(Error::Write);
+                let _ = senders[index].send(file.and_then(|file| registry.download(layer, file, report)));
+            }
+            // Whoever still waits for a layer that nobody took must hear of it.
+            if registry.cancelled.load(Ordering::Relaxed) {
+                senders.iter().for_each(|sender| _ = sender.send(Err(Error::Cancelled)));
+            }
+        };
+        std::thread::scope(|scope| {
+            // The first layer is converted while the later ones still arrive. A stored disk needs none.
+            let image = self.import(reference.to_string(), &plan, progress, |index| {
+                (0..PARALLEL_DOWNLOADS).filter(|_| index == 0).for_each(|_| _ = scope.spawn(download));
+                downloads[index].recv().unwrap_or(Err(Error::Cancelled))
+            });
+            registry.cancelled.store(true, Ordering::Relaxed);
+            image
+        })
+    }
+
+    fn import<R: Read + Send>(&self, name: String, plan: &Plan, progress: &dyn Progress, open: impl Fn(usize) -> Result<R, Error>) -> Result<Image, Error> {
+        let (disk, lock) = (plan.disk(), self.lock()?);
+        let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let (id, config) = (plan.id.clone(), plan.config.clone());
+        let mut record = Record { version: VERSION, name, id, disk: disk.clone(), size: 0, stored_at, config, accounts: Default::default() };
+        self.discard(Vec::new())?;
+        if let Some(twin) = self.list()?.into_iter().find(|twin| twin.disk == disk && self.disk_path(&disk).exists()) {
+            return self.name(Record { size: twin.size, accounts: twin.accounts, ..record });
+        }
+        let file = self.unfinished()?;
+        drop(lock);
+        let mut builder = Builder::new(file.as_file(), self.options.max_bytes);
+        for (index, layer) in plan.layers.iter().enumerate() {
+            convert(&mut builder, layer, open(index)?, progress)?;
+        }
+        record.accounts = [builder.text("/etc/passwd")?, builder.text("/etc/group")?];
+        builder.finish(std::array::from_fn(|index| disk.hex().as_bytes()[index]))?;
+        record.size = file.as_file().sync_all().and_then(|()| file.as_file().metadata()).map_err(Error::Write)?.len();
+        let _lock = self.lock()?;
+        // Another import may have been quicker, and its disk may be in use already.
+        match file.persist_noclobber(self.disk_path(&disk)) {
+            Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(Error::Write(failure.error)),
+            _ => self.name(record),
+        }
+    }
+}
+
+/// Adds a layer to the disk, and checks it against its digest on the way.
+fn convert(builder: &mut Builder<'_>, layer: &Layer, source: impl Read + Send, progress: &dyn Progress) -> Result<(), Error> {
+    let mut done = 0;
+    let report = |bytes: &[u8]| {
+        done += bytes.len() as u64;
+        progress.layer("Converting", &layer.digest, done, layer.size);
+        if progress.cancelled() { Err(io::Error::other(Error::Cancelled)) } else { Ok(()) }
+    };
+    let check = |digest: Option<Digest>| digest.map_or(Ok(()), |digest| layer.digest.check(&digest));
+    let mut packed = Hashed::new(Watched(source, report), layer.path.is_none());
+    let added = read_ahead(decompressed(&mut packed).map_err(Error::Layer)?, |tar| {
+        let mut tar = Hashed::new(tar, layer.path.is_some());
+        builder.add(&mut tar).and_then(|()| check(tar.digest()))
+    });
+    // Damage is better told as such than by its effects.
+    if matches!(added, Ok(()) | Err(Error::Layer(_) | Error::Malformed(_))) {
+        io::copy(&mut packed, &mut io::sink()).map_err(Error::Layer)?;
+        check(packed.digest())?;
+    }
+    added
+}

@@ -1,0 +1,20 @@
+//! Users and groups, from the image's own files. A static program cannot use the C library's look-ups.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+
+use berth_protocol::accounts::{self, User};
+
+/// An account file's text; empty if there is none.
+pub fn read(path: &str) -> String {
+    let mut bytes = Vec::new();
+    // A FIFO in its place must not stop the agent.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let _ = file.and_then(|file| file.take(16 << 20).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub fn find(user: &str) -> Result<User, accounts::Unknown> {
+    accounts::find(user, &read("/etc/passwd"), &read("/etc/group"))
+}

@@ -1,0 +1,109 @@
+//! A cgroup for each process, to kill its whole tree and to tell out-of-memory from SIGKILL.
+//!
+//! All lie under `work`, whose memory limit leaves the agent its share. Making one is slow, so they are reused.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io;
+
+use berth_protocol::table::budget_for;
+use parking_lot::Mutex;
+
+use crate::root::{Memory, figure};
+
+const WORK: &str = "/sys/fs/cgroup/work";
+const CONTROLLERS: &str = "+cpu +memory +pids";
+const SPARE: usize = 8;
+
+#[derive(Debug)]
+pub struct Cgroup {
+    path: String,
+    pub folder: File,
+    killed: std::sync::atomic::AtomicBool,
+}
+
+impl Cgroup {
+    pub fn kill(&self) {
+        self.killed.store(true, std::sync::atomic::Ordering::Relaxed);
+        let _ = fs::write(format!("{}/cgroup.kill", self.path), "1");
+    }
+
+    pub fn met_oom(&self) -> bool {
+        read(&self.path, "memory.events", "oom_kill") > 0
+    }
+}
+
+fn read(path: &str, file: &str, key: &str) -> u64 {
+    fs::read_to_string(format!("{path}/{file}")).ok().and_then(|table| figure(&table, key)).unwrap_or(0)
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    made: u64,
+    spare: Vec<Cgroup>,
+    /// Those that still held something when their process ended.
+    lingering: VecDeque<String>,
+}
+
+#[derive(Debug)]
+pub struct Cgroups {
+    max_tasks: u64,
+    pool: Mutex<Pool>,
+}
+
+impl Cgroups {
+    pub fn new(memory: Memory) -> io::Result<Self> {
+        fs::write("/sys/fs/cgroup/cgroup.subtree_control", CONTROLLERS)?;
+        fs::create_dir(WORK)?;
+        fs::write(format!("{WORK}/cgroup.subtree_control"), CONTROLLERS)?;
+        let limit = memory.available.saturating_sub(budget_for(memory.total) + (8 << 20)).max(memory.available / 2);
+        fs::write(format!("{WORK}/memory.max"), limit.to_string())?;
+        // Few enough that a fork bomb meets this limit before the one on memory.
+        let cgroups = Self { max_tasks: memory.total >> 19, pool: Mutex::default() };
+        cgroups.release(cgroups.take()?);
+        Ok(cgroups)
+    }
+
+    pub fn take(&self) -> io::Result<Cgroup> {
+        let mut pool = self.pool.lock();
+        if let Some(cgroup) = pool.spare.pop() {
+            return Ok(cgroup);
+        }
+        pool.made += 1;
+        let path = format!("{WORK}/{}", pool.made);
+        fs::create_dir(&path)?;
+        fs::write(format!("{path}/pids.max"), self.max_tasks.to_string())?;
+        Ok(Cgroup { folder: File::open(&path)?, path, killed: false.into() })
+    }
+
+    pub fn release(&self, cgroup: Cgroup) {
+        let mut pool = self.pool.lock();
+        // Some kernels kill whatever is cloned into a cgroup that was once killed.
+        let fresh = !cgroup.killed.load(std::sync::atomic::Ordering::Relaxed) && !cgroup.met_oom();
+        if fresh && pool.spare.len() < SPARE && read(&cgroup.path, "cgroup.events", "populated") == 0 {
+            pool.spare.push(cgroup);
+        } else {
+            pool.lingering.push_back(cgroup.path);
+        }
+        for _ in 0..pool.lingering.len().min(3) {
+            let busy = pool.lingering.pop_front().filter(|path| fs::remove_dir(path).is_err());
+            pool.lingering.extend(busy);
+        }
+    }
+}
+
+pub fn any_alive() -> bool {
+    read(WORK, "cgroup.events", "populated") != 0
+}
+
+pub fn kill_all() {
+    let _ = fs::write(format!("{WORK}/cgroup.kill"), "1");
+}
+
+pub fn freeze_all(frozen: bool) -> io::Result<()> {
+    fs::write(format!("{WORK}/cgroup.freeze"), if frozen { "1" } else { "0" })
+}
+
+pub fn cpu_micros() -> u64 {
+    read(WORK, "cpu.stat", "usage_usec")
+}

@@ -1,0 +1,209 @@
+//! Every child of the agent: how one is set up and started, and the one reaper that owns all exit statuses.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use berth_protocol::accounts::User;
+use berth_protocol::message::{ExitStatus, Refusal, WindowSize};
+use berth_runtime::fd::Fd;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Uid, fchown, pipe2};
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::sync::{Notify, oneshot};
+
+use crate::cgroup::{Cgroup, Cgroups};
+use crate::root::Memory;
+use crate::spawn::{self, Program, Step};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What the sandbox gives each process.
+#[derive(Debug, Clone, Default)]
+pub struct Defaults {
+    pub env: Vec<(String, String)>,
+    pub workdir: Option<String>,
+    pub user: String,
+}
+
+pub struct Command {
+    pub program: Vec<u8>,
+    pub argv: Vec<Vec<u8>>,
+    /// On top of the sandbox's.
+    pub env: Vec<(String, String)>,
+    pub workdir: String,
+    pub user: User,
+    pub terminal: Option<Terminal>,
+    pub stdin: bool,
+}
+
+pub struct Child {
+    pub pid: i32,
+    pub stdin: Option<Fd>,
+    pub stdout: Fd,
+    /// A terminal has none.
+    pub stderr: Option<Fd>,
+    pub cgroup: Arc<Cgroup>,
+    pub exit: oneshot::Receiver<ExitStatus>,
+}
+
+pub struct Terminal {
+    master: Fd,
+    pub slave: OwnedFd,
+}
+
+impl Terminal {
+    pub fn open(size: WindowSize) -> io::Result<Self> {
+        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+        let master = nix::pty::posix_openpt(flags | OFlag::O_NONBLOCK)?;
+        nix::pty::unlockpt(&master)?;
+        // SAFETY: the request takes an integer, and returns a new descriptor that nothing else owns.
+        let slave = unsafe { OwnedFd::from_raw_fd(Errno::result(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags.bits()))?) };
+        let master = Fd::from_nonblocking(master)?;
+        resize(&master, size);
+        Ok(Self { master, slave })
+    }
+}
+
+pub fn resize(terminal: &impl AsFd, size: WindowSize) {
+    let size = libc::winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the request reads one `winsize`.
+    unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSWINSZ, &size) };
+}
+
+/// Signals the group that the child `pid` leads.
+pub fn signal_group(pid: i32, signal: i32) {
+    // SAFETY: the call takes no pointer. nix has no name for real-time signals.
+    unsafe { libc::killpg(pid, signal) };
+}
+
+/// What is in a pipe or terminal right now, which after a reaping is all that the process wrote.
+pub fn drain(source: &Fd) -> Vec<u8> {
+    // Stopping at the pipe's size keeps a busy background writer from holding up the exit.
+    let limit = fcntl(source, FcntlArg::F_GETPIPE_SZ).map_or(128 << 10, |size| size as usize);
+    let mut data = Vec::with_capacity(256);
+    while data.len() < limit && source.read_now(&mut data).is_ok_and(|count| count > 0) {
+        data.reserve(data.len());
+    }
+    data
+}
+
+pub struct Children {
+    pub defaults: Mutex<Defaults>,
+    /// Told after each round of reaping.
+    pub reaped: Notify,
+    cgroups: Cgroups,
+    waiting: Mutex<HashMap<i32, (oneshot::Sender<ExitStatus>, Arc<Cgroup>)>>,
+    signals: Fd,
+}
+
+impl Children {
+    pub fn new(memory: Memory) -> io::Result<Self> {
+        setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
+        setrlimit(Resource::RLIMIT_NPROC, RLIM_INFINITY, RLIM_INFINITY)?;
+        // Each process's cgroup has a limit, and that must be the one that a fork bomb meets.
+        std::fs::write("/proc/sys/kernel/threads-max", "32768")?;
+        let mask = SigSet::from(Signal::SIGCHLD);
+        mask.thread_block()?;
+        let signals = Fd::from_nonblocking(SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)?;
+        Ok(Self { defaults: Mutex::default(), reaped: Notify::new(), cgroups: Cgroups::new(memory)?, waiting: Mutex::default(), signals })
+    }
+
+    pub async fn reap(&self) -> io::Error {
+        let mut signals = self.signals.clone();
+        loop {
+            if let Err(error) = signals.read(&mut [0; 1024]).await {
+                return error;
+            }
+            let mut status = 0;
+            // SAFETY: the call writes one integer. nix cannot report a death by a real-time signal.
+            while let pid @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
+                let Some((waiter, cgroup)) = self.waiting.lock().remove(&pid) else { continue };
+                let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status) as u8);
+                let exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
+                // A shell passes its child's death on as 128 + 9.
+                let oom_killed = (signal == Some(9) || exit_code == Some(137)) && cgroup.met_oom();
+                let _ = waiter.send(ExitStatus { exit_code, signal, timed_out: false, oom_killed });
+                self.release(cgroup);
+            }
+            self.reaped.notify_waiters();
+        }
+    }
+
+    /// Gives up one hold on a cgroup. The last returns it to the pool.
+    pub fn release(&self, cgroup: Arc<Cgroup>) {
+        Arc::into_inner(cgroup).into_iter().for_each(|cgroup| self.cgroups.release(cgroup));
+    }
+
+    /// The caller must `release` the child's cgroup.
+    pub async fn start(&self, command: Command) -> Result<Child, Refusal> {
+        let (name, workdir) = (String::from_utf8_lossy(&command.program).into_owned(), command.workdir.clone());
+        let (child, starting) = self.begin(command).map_err(|error| Refusal::Other(format!("cannot start {name}: {error}")))?;
+        let Err((step, errno)) = starting.executed().await else { return Ok(child) };
+        self.release(child.cgroup);
+        Err(match (step, errno) {
+            (Step::Execute, Errno::ENOENT) => Refusal::NotFound(name),
+            (Step::Execute, _) => Refusal::NotExecutable(format!("{name}: cannot be executed: {}", errno.desc())),
+            (Step::Workdir, _) => Refusal::Other(format!("cannot enter {workdir}: {}; name another folder with --workdir", errno.desc())),
+            (Step::Prepare, _) => Refusal::Other(format!("cannot start {name}: {}", errno.desc())),
+        })
+    }
+
+    fn begin(&self, command: Command) -> io::Result<(Child, spawn::Starting)> {
+        let Command { program, argv, env, workdir, user, terminal, stdin } = command;
+        let mut all = BTreeMap::from([("PATH".to_owned(), DEFAULT_PATH.to_owned()), ("HOME".into(), user.home)]);
+        all.extend(terminal.as_ref().map(|_| ("TERM".into(), "xterm".into())));
+        all.extend(self.defaults.lock().env.iter().cloned().chain(env));
+        let candidates = match program.contains(&b'/') || program.is_empty() {
+            true => vec![program],
+            false => all["PATH"].split(':').map(|folder| [if folder.is_empty() { b"." } else { folder.as_bytes() }, b"/", &program].concat()).collect(),
+        };
+        let is_terminal = terminal.is_some();
+        let (stdio, stdin, stdout, stderr) = match terminal {
+            Some(Terminal { master, slave }) => ([slave.try_clone()?, slave.try_clone()?, slave], Some(master.clone()), master, None),
+            None => {
+                let ((stdout, out), (stderr, err)) = (pipe2(OFlag::O_CLOEXEC)?, pipe2(OFlag::O_CLOEXEC)?);
+                let (input, stdin) = match stdin {
+                    true => pipe2(OFlag::O_CLOEXEC).map(|(input, stdin)| (input, Some(stdin)))?,
+                    false => (File::open("/dev/null")?.into(), None),
+                };
+                ([input, out, err], stdin.map(Fd::new).transpose()?, Fd::new(stdout)?, Some(Fd::new(stderr)?))
+            }
+        };
+        // So that the user can open /dev/stdout and the like.
+        for fd in stdio.iter().skip(usize::from(stdin.is_none())).filter(|_| user.uid != 0) {
+            fchown(fd, Some(Uid::from_raw(user.uid)), None)?;
+        }
+        let strings = |items: Vec<Vec<u8>>| items.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>();
+        let program = Program {
+            candidates: strings(candidates)?,
+            argv: strings(argv)?,
+            env: strings(all.iter().map(|(name, value)| format!("{name}={value}").into()).collect())?,
+            workdir: CString::new(workdir)?,
+            uid: user.uid,
+            gid: user.gid,
+            groups: user.groups,
+            stdio,
+            terminal: is_terminal,
+        };
+        let cgroup = self.cgroups.take()?;
+        let starting = match spawn::start(program, cgroup.folder.as_fd()) {
+            Ok(starting) => starting,
+            Err(error) => {
+                self.cgroups.release(cgroup);
+                return Err(error);
+            }
+        };
+        let (cgroup, (waiter, exit)) = (Arc::new(cgroup), oneshot::channel());
+        self.waiting.lock().insert(starting.pid, (waiter, cgroup.clone()));
+        Ok((Child { pid: starting.pid, stdin, stdout, stderr, cgroup, exit }, starting))
+    }
+}

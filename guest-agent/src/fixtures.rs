@@ -1,0 +1,64 @@
+//! What an embedding program, such as the gateway driver, needs in place before the main process starts.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use berth_protocol::accounts::entries;
+use berth_protocol::control::{Account, Fixtures};
+use nix::mount::MsFlags;
+
+use crate::root::{make_folder, mount_at};
+use crate::{Agent, accounts, net, setup};
+
+pub fn apply(agent: &Arc<Agent>, fixtures: &Fixtures) -> Result<()> {
+    for (folder, mode) in &fixtures.tmpfs {
+        mount_at(folder, "tmpfs", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, &format!("mode={mode:o}"))?;
+    }
+    for (path, target) in fixtures.links.iter().filter(|(path, _)| !Path::new(path).is_symlink()) {
+        let _ = fs::remove_dir_all(path);
+        Path::new(path).parent().map_or(Ok(()), make_folder).and_then(|()| symlink(target, path)).with_context(|| format!("linking {path}"))?;
+    }
+    fixtures.account.iter().try_for_each(add_account).context("adding an account")?;
+    for file in &fixtures.files {
+        setup::put(&file.path, file.mode, &file.text).with_context(|| format!("writing {}", file.path))?;
+    }
+    for (name, value) in &fixtures.sysctls {
+        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
+    }
+    fixtures.host_ports.iter().try_for_each(|port| net::lead_to_host(agent, *port)).context("listening for the host's ports")
+}
+
+fn add_account(Account { name, id, home }: &Account) -> Result<()> {
+    let gid = entries(&accounts::read("/etc/group")).find(|entry| entry.0 == name).map_or(*id, |entry| entry.1);
+    for (path, mode, fields) in [
+        ("/etc/group", 0o644, format!("x:{gid}:")),
+        ("/etc/gshadow", 0o600, "!::".into()),
+        ("/etc/passwd", 0o644, format!("x:{id}:{gid}::{home}:/bin/bash")),
+        ("/etc/shadow", 0o600, "!:20000:0:99999:7:::".into()),
+    ] {
+        let text = accounts::read(path);
+        if !text.lines().any(|line| line.split(':').next() == Some(name)) {
+            let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+            writeln!(File::options().append(true).create(true).mode(mode).open(path)?, "{gap}{name}:{fields}")?;
+        }
+    }
+    let user = accounts::find(name)?;
+    make_folder(home)?;
+    fs::set_permissions(home, fs::Permissions::from_mode(0o755))?;
+    let mut pending = vec![PathBuf::from(home)];
+    while let Some(path) = pending.pop() {
+        let metadata = path.symlink_metadata()?;
+        // Changing an owner copies the file up from the image, so those that are right are left alone.
+        if (metadata.uid(), metadata.gid()) != (user.uid, user.gid) {
+            lchown(&path, Some(user.uid), Some(user.gid))?;
+        }
+        if metadata.is_dir() {
+            pending.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,277 @@
+//! Processes that live apart from their clients: the tasks that move their bytes in and out of the table.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_protocol::control::{Notice, ProcessReport};
+use berth_protocol::message::{Attached, PerStream, ProcessId, Refusal, Stream, View, WindowSize};
+use berth_protocol::process::{NextInput, Process, ReaderId};
+use berth_protocol::table::{KEPT_PER_STREAM, Key, Table, budget_for};
+use berth_runtime::fd::Fd;
+use berth_runtime::relay::Chunks;
+use nix::fcntl::{FcntlArg, fcntl};
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Notify;
+
+use crate::Agent;
+use crate::children::{self, Child, Command};
+
+/// A pipe that has been found full is grown to this, so that a bulk stream needs fewer turns.
+const BULK_PIPE: i32 = 256 << 10;
+
+/// What the table, which has no I/O, cannot hold of a process.
+struct Live {
+    key: Key,
+    /// Told whenever the process's entry in the table changes.
+    changed: Notify,
+    kill: Notify,
+    outputs: Mutex<PerStream<Option<Fd>>>,
+    terminal: bool,
+}
+
+struct State {
+    table: Table,
+    live: BTreeMap<Key, Arc<Live>>,
+    starting: HashSet<ProcessId>,
+}
+
+pub struct Processes {
+    state: Mutex<State>,
+    started: Notify,
+}
+
+/// One process. It stays safe to use after the table has forgotten that.
+#[derive(Clone)]
+pub struct Handle {
+    agent: Arc<Agent>,
+    live: Arc<Live>,
+}
+
+/// A process to start, unless its id names one already.
+pub struct Start {
+    pub command: Result<Command, Refusal>,
+    pub timeout: Option<Duration>,
+    /// A helper of the agent's is not reported to the keeper.
+    pub helper: bool,
+}
+
+impl Processes {
+    pub fn new(memory_bytes: u64) -> Self {
+        let table = Table::new(KEPT_PER_STREAM, budget_for(memory_bytes));
+        Self { state: Mutex::new(State { table, live: BTreeMap::new(), starting: HashSet::new() }), started: Notify::new() }
+    }
+
+    pub fn reports(&self) -> Vec<ProcessReport> {
+        self.state.lock().table.reports()
+    }
+
+    pub fn kept_bytes(&self) -> u64 {
+        self.state.lock().table.kept()
+    }
+
+    pub fn forget(&self, id: &ProcessId) {
+        let mut state = self.state.lock();
+        if let Some(live) = state.table.forget(id).and_then(|key| state.live.remove(&key)) {
+            live.changed.notify_waiters();
+        }
+    }
+}
+
+/// The process `id`, once any start under that id has been decided.
+pub async fn find(agent: &Arc<Agent>, id: &ProcessId) -> Result<Handle, Refusal> {
+    loop {
+        let started = agent.processes.started.notified();
+        {
+            let state = agent.processes.state.lock();
+            if !state.starting.contains(id) {
+                let live = state.table.find(id).and_then(|key| state.live.get(&key));
+                let handle = live.map(|live| Handle { agent: agent.clone(), live: live.clone() });
+                return handle.ok_or_else(|| Refusal::NoSuchProcess(id.clone()));
+            }
+        }
+        started.await;
+    }
+}
+
+/// Attaches to the process `id`, after starting it if need be. It must not be cancelled.
+pub async fn open(agent: &Arc<Agent>, id: ProcessId, start: Option<Start>, view: View) -> Result<(Handle, ReaderId, Attached), Refusal> {
+    let handle = match (find(agent, &id).await, start) {
+        (Err(_), Some(start)) => begin(agent, id, start).await?,
+        (found, _) => found?,
+    };
+    // Nothing has been awaited since the start, so no output was read before this first client was there.
+    let attached = handle.update(|process| process.attach(view));
+    let (reader, attached) = attached.unwrap_or_else(|| Err(Refusal::Other("the process has been forgotten".into())))?;
+    Ok((handle, reader, attached))
+}
+
+async fn begin(agent: &Arc<Agent>, id: ProcessId, start: Start) -> Result<Handle, Refusal> {
+    let command = start.command?;
+    agent.processes.state.lock().starting.insert(id.clone());
+    let child = agent.children.start(command).await;
+    let mut state = agent.processes.state.lock();
+    state.starting.remove(&id);
+    agent.processes.started.notify_waiters();
+    let mut child = child?;
+    let terminal = child.stderr.is_none();
+    let key = state.table.insert(id.clone(), Process::new(child.pid as u32, terminal, child.stdin.is_some()));
+    let outputs = Mutex::new(PerStream { stdout: Some(child.stdout.clone()), stderr: child.stderr.take() });
+    let live = Arc::new(Live { key, changed: Notify::new(), kill: Notify::new(), outputs, terminal });
+    state.live.insert(key, live.clone());
+    let handle = Handle { agent: agent.clone(), live };
+    tokio::spawn(handle.clone().tend(child, start.timeout, start.helper));
+    Ok(handle)
+}
+
+impl Handle {
+    /// Looks at the process, or changes it in a way that nobody waits for.
+    pub fn with<T>(&self, look: impl FnOnce(&mut Process) -> T) -> Option<T> {
+        self.agent.processes.state.lock().table.get(self.live.key).map(look)
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut Process) -> T) -> Option<T> {
+        let result = self.with(change);
+        self.live.changed.notify_waiters();
+        result
+    }
+
+    /// Waits until `ready` gives something. `None` if the process has been forgotten.
+    pub async fn until<T>(&self, mut ready: impl FnMut(&mut Process) -> Option<T>) -> Option<T> {
+        loop {
+            let changed = self.live.changed.notified();
+            if let Some(result) = self.with(&mut ready)? {
+                return Some(result);
+            }
+            changed.await;
+        }
+    }
+
+    /// Tells whether the process was still running.
+    pub fn signal(&self, signal: i32) -> bool {
+        let pid = self.with(|process| process.exit().is_none().then_some(process.pid)).flatten();
+        pid.inspect(|pid| children::signal_group(*pid as i32, signal)).is_some()
+    }
+
+    /// Kills the process and all that it started, unless it has exited.
+    pub fn kill(&self) {
+        self.live.kill.notify_one();
+    }
+
+    fn terminal(&self) -> Option<Fd> {
+        self.live.outputs.lock().stdout.clone().filter(|_| self.live.terminal)
+    }
+
+    pub fn resize(&self, size: WindowSize) {
+        self.terminal().into_iter().for_each(|terminal| children::resize(&terminal, size));
+    }
+
+    pub fn redraw(&self) {
+        if let Some(Ok(group)) = self.terminal().map(nix::unistd::tcgetpgrp).filter(|group| group.is_ok_and(|group| group.as_raw() > 1)) {
+            children::signal_group(group.as_raw(), libc::SIGWINCH);
+        }
+    }
+
+    /// Closes the agent's end of a stream, so that the process's next write fails. A terminal is hung up.
+    pub fn close_output(&self, stream: Stream) {
+        self.live.outputs.lock()[stream] = None;
+        self.update(|process| {
+            process.end_output(stream);
+            if self.live.terminal && stream == Stream::Stdout {
+                process.input_refused();
+            }
+        });
+    }
+
+    fn append(&self, stream: Stream, data: Vec<u8>) {
+        self.agent.processes.state.lock().table.append(self.live.key, stream, data);
+        self.live.changed.notify_waiters();
+    }
+
+    async fn tend(self, child: Child, timeout: Option<Duration>, helper: bool) {
+        let Child { stdin, cgroup, mut exit, stdout, .. } = child;
+        drop(stdout);
+        let await_exit = async {
+            let deadline = async {
+                match timeout {
+                    Some(timeout) => tokio::time::sleep(timeout).await,
+                    None => std::future::pending().await,
+                }
+            };
+            let (status, timed_out) = tokio::select! {
+                biased;
+                status = &mut exit => (Some(status), false),
+                () = self.live.kill.notified() => (None, false),
+                () = deadline => (None, true),
+            };
+            let status = match status {
+                Some(status) => status,
+                None => {
+                    cgroup.kill();
+                    exit.await
+                }
+            };
+            let Ok(mut status) = status else { return };
+            status.timed_out = timed_out;
+            for stream in Stream::BOTH {
+                let source = self.live.outputs.lock()[stream].clone();
+                source.into_iter().for_each(|source| self.append(stream, children::drain(&source)));
+            }
+            self.update(|process| process.exited(status));
+            let report = self.agent.processes.state.lock().table.report(self.live.key).filter(|_| !helper);
+            report.into_iter().for_each(|report| self.agent.outbox.notify(Notice::Process(report)));
+            // The clients hear first.
+            tokio::task::yield_now().await;
+            self.agent.children.release(cgroup);
+        };
+        tokio::join!(await_exit, self.read(Stream::Stdout), self.read(Stream::Stderr), self.write(stdin));
+    }
+
+    /// Goes on after the exit, for what a background child still writes.
+    async fn read(&self, stream: Stream) {
+        let (mut chunks, mut grown) = (Chunks::default(), false);
+        loop {
+            let changed = self.live.changed.notified();
+            let Some(source) = self.live.outputs.lock()[stream].clone() else { break };
+            if self.with(|process| process.wants_output(stream)) == Some(false) {
+                changed.await;
+                continue;
+            }
+            tokio::select! {
+                biased;
+                chunk = chunks.read(&source) => match chunk {
+                    Ok(chunk) if !chunk.is_empty() => {
+                        if chunk.len() >= 64 << 10 && !std::mem::replace(&mut grown, true) {
+                            let _ = fcntl(&source, FcntlArg::F_SETPIPE_SZ(BULK_PIPE));
+                        }
+                        self.append(stream, chunk);
+                    }
+                    _ => break,
+                },
+                () = changed => {}
+            }
+        }
+        // A terminal stays open until the exit: closing it would hang up a process that merely closed its streams.
+        if self.live.terminal && stream == Stream::Stdout {
+            self.until(|process| process.exit().or(self.live.outputs.lock().stdout.is_none().then(Default::default))).await;
+        }
+        self.close_output(stream);
+    }
+
+    async fn write(&self, stdin: Option<Fd>) {
+        let Some(mut stdin) = stdin else { return };
+        let mut grown = false;
+        while let Some(NextInput::Write(data)) = self.until(Process::next_input).await {
+            if data.len() >= 64 << 10 && !std::mem::replace(&mut grown, true) {
+                let _ = fcntl(&stdin, FcntlArg::F_SETPIPE_SZ(BULK_PIPE));
+            }
+            let written = tokio::select! {
+                biased;
+                written = stdin.write_all(&data) => written.is_ok(),
+                _ = self.until(|process| process.exit()) => false,
+            };
+            self.update(|process| if written { process.input_written(data.len()) } else { process.input_refused() });
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The guest's file systems: the image under the sandbox's disk, moved onto `/`.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, chroot, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
+use nix::sys::stat::{Mode, umask};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Memory {
+    pub total: u64,
+    pub available: u64,
+}
+
+pub fn memory() -> Result<Memory> {
+    let text = fs::read_to_string("/proc/meminfo")?;
+    let bytes = |key| figure(&text, key).map(|kib| kib << 10).context("reading /proc/meminfo");
+    Ok(Memory { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? })
+}
+
+/// The number after `key` in one of the kernel's tables.
+pub fn figure(table: &str, key: &str) -> Option<u64> {
+    table.split_whitespace().skip_while(|word| *word != key).nth(1)?.parse().ok()
+}
+
+pub fn make_folder(path: impl AsRef<Path>) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
+pub fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &str) -> Result<()> {
+    make_folder(target).with_context(|| format!("making {target}"))?;
+    mount(Some(source), target, Some(kind), flags, Some(options)).with_context(|| format!("mounting {kind} on {target}"))
+}
+
+pub fn mount_all() -> Result<()> {
+    umask(Mode::from_bits_truncate(0o022));
+    let (none, plain) = (MsFlags::empty(), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
+    mount_at("/dev", "devtmpfs", "dev", MsFlags::MS_NOSUID, "")?;
+    mount_at("/image", "erofs", "/dev/vda", MsFlags::MS_RDONLY, "")?;
+    mount_at("/disk", "ext4", "/dev/vdb", MsFlags::MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps")?;
+    make_folder("/disk/upper").and_then(|()| make_folder("/disk/work"))?;
+    // Without the last two, renaming a folder of the image fails, and its hard links come apart.
+    let layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=on";
+    mount_at("/new", "overlay", "root", none, layers)?;
+    // Moved, not just entered: under a plain chroot no user namespace can be made.
+    std::env::set_current_dir("/new")?;
+    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
+    chroot(".")?;
+    for (target, kind, flags, options) in [
+        ("/dev", "devtmpfs", MsFlags::MS_NOSUID, ""),
+        ("/proc", "proc", plain, ""),
+        ("/sys", "sysfs", plain, ""),
+        ("/sys/fs/cgroup", "cgroup2", plain, "favordynmods"),
+        ("/dev/pts", "devpts", MsFlags::MS_NOSUID, "gid=5,mode=620,ptmxmode=666"),
+        ("/dev/shm", "tmpfs", plain, "mode=1777,size=40%"),
+        ("/dev/mqueue", "mqueue", plain, ""),
+    ] {
+        mount_at(target, kind, kind, flags, options)?;
+    }
+    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
+    }
+    Ok(())
+}
