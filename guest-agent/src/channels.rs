@@ -81,7 +81,8 @@ async fn copy(agent: &Arc<Agent>, link: &mut Link, job: CopyJob) -> Result<(), R
 }
 
 async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
-    let addresses = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into(), (berth_protocol::GUEST_IPV4, port).into()];
+    let own = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into(), net::RESOLVER.ip()];
+    let addresses = own.map(|address| std::net::SocketAddr::new(address, port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
     let socket = socket.map_err(|error| Refusal::Other(format!("port {port} in the guest: {error}")))?;
     stream(link, socket).await;

@@ -21,14 +21,16 @@ use vsock::{VMADDR_CID_HOST, VsockStream};
 
 use crate::{Agent, cgroup, processes, root, setup};
 
+/// More than all the processes, dials, queries and SSH channels that can have news for a stalled keeper.
+const BACKLOG: usize = 64 << 10;
+
 /// Leads to the keeper of this generation. What was meant for an earlier one is dropped with its link.
 #[derive(Default)]
-pub struct Outbox(Mutex<Option<mpsc::UnboundedSender<Message>>>);
+pub struct Outbox(Mutex<Option<mpsc::Sender<Message>>>);
 
 impl Outbox {
-    /// The queue stays short, because each notice stands for something of which there is a limited number.
     pub fn notify(&self, notice: Notice) {
-        self.0.lock().iter().for_each(|keeper| _ = keeper.send(Message::Notice(notice.clone())));
+        self.0.lock().iter().for_each(|keeper| _ = keeper.try_send(Message::Notice(notice.clone())));
     }
 }
 
@@ -44,7 +46,7 @@ pub async fn run(agent: &Arc<Agent>) -> anyhow::Error {
 
 async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
     let Link { mut reader, mut writer } = Link::new(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
-    let (keeper, queue) = mpsc::unbounded_channel();
+    let (keeper, queue) = mpsc::channel(BACKLOG);
     *agent.outbox.0.lock() = Some(keeper.clone());
     writer.queue(Frame::open(&Hello { processes: agent.processes.reports() }))?;
     let listen = async {
@@ -54,7 +56,7 @@ async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
                 match message {
                     Message::Ask(number, question) => {
                         let answer = answer(&agent, *question).await.map_err(|error| format!("{error:#}"));
-                        let _ = keeper.send(Message::Answer(number, answer));
+                        let _ = keeper.send(Message::Answer(number, answer)).await;
                     }
                     Message::Order(order) => obey(&agent, order).await,
                     _ => {}

@@ -70,7 +70,7 @@ fn helper(arguments: &[OsString]) -> Result<()> {
     match arguments {
         [job] if job == "sftp" => runtime()?.block_on(ssh::sftp::serve()),
         [job, path] if job == "pack" => Ok(copy::pack(Path::new(path), output())?),
-        [job, path] if job == "unpack" => Ok(copy::unpack(io::BufReader::with_capacity(128 << 10, io::stdin()), Path::new(path), 0o7777)?),
+        [job, path] if job == "unpack" => Ok(copy::unpack(io::BufReader::with_capacity(128 << 10, io::stdin()), None, Path::new(path), 0o7777)?),
         _ => bail!("berth-agent runs only as PID 1 of a berth guest"),
     }
 }

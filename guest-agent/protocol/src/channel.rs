@@ -142,6 +142,10 @@ impl Channel {
         }
     }
 
+    pub fn carries_process(&self) -> bool {
+        self.carries_process
+    }
+
     pub fn closed(&self) -> Option<&Close> {
         self.close.as_ref()
     }

@@ -78,6 +78,10 @@ impl ProcessId {
         Self(format!(".helper-{number}"))
     }
 
+    pub fn is_internal(&self) -> bool {
+        self.0.starts_with(".helper-")
+    }
+
     pub fn is_main(&self) -> bool {
         self.0 == "main"
     }

@@ -43,10 +43,15 @@ fn at<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> CopyError {
     move |source| CopyError::File { path: path.to_owned(), source: source.into() }
 }
 
+/// What the tree at `source` is called in its stream.
+pub fn root_name(source: &Path) -> &OsStr {
+    let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
+    source.file_name().filter(|_| !contents_only).unwrap_or(OsStr::new("."))
+}
+
 /// Writes the tree at `source` to `sink`. Sockets and devices are left out.
 pub fn pack(source: &Path, sink: impl Write) -> Result<(), CopyError> {
-    let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
-    let name = source.file_name().filter(|_| !contents_only).unwrap_or(OsStr::new("."));
+    let name = root_name(source);
     // Dropping a builder ends its archive, which would make a failed copy look whole.
     let mut sink = sink;
     let mut archive = std::mem::ManuallyDrop::new(tar::Builder::new(&mut sink));
@@ -111,8 +116,8 @@ impl<R: Read> Read for Metered<'_, R> {
 }
 
 /// Writes the tree in `source` at `destination`, by the rules of `docker cp`.
-/// Only the permission bits in `mode_mask` are kept.
-pub fn unpack(source: impl Read, destination: &Path, mode_mask: u32) -> Result<(), CopyError> {
+/// Only the permission bits in `mode_mask` are kept, and a tree whose name is not `root` is refused.
+pub fn unpack(source: impl Read, root: Option<&OsStr>, destination: &Path, mode_mask: u32) -> Result<(), CopyError> {
     let allowance = std::cell::Cell::new(MAX_HEADERS);
     let mut archive = tar::Archive::new(Metered { source, allowance: &allowance });
     let mut tree = None;
@@ -122,6 +127,7 @@ pub fn unpack(source: impl Read, destination: &Path, mode_mask: u32) -> Result<(
         let name = entry.path()?.into_owned();
         let tree = match &mut tree {
             Some(tree) => tree,
+            None if root.is_some_and(|root| name != Path::new(root)) => return Err(CopyError::Escape(name)),
             None => tree.insert(Tree::place(&name, entry.header().entry_type().is_dir(), destination, mode_mask)?),
         };
         tree.add(&name, &mut entry)?;

@@ -1,12 +1,12 @@
 //! The sending half of the control link, on either side.
 
 use berth_protocol::message::Message;
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::Receiver;
 
 use crate::link::{FrameWriter, LinkError};
 
 /// Writes each message of `queue`, several at a time where they have piled up, until the link fails.
-pub async fn write_all(mut writer: FrameWriter, mut queue: UnboundedReceiver<Message>) -> LinkError {
+pub async fn write_all(mut writer: FrameWriter, mut queue: Receiver<Message>) -> LinkError {
     let mut batch = Vec::new();
     loop {
         if let Err(error) = writer.flush().await {

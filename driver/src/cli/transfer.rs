@@ -1,0 +1,79 @@
+//! `ssh`, `ssh-config` and `cp`.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use berth::ssh::{self, SUFFIX};
+use berth::{Berth, Name};
+
+use super::images::bar;
+use super::say;
+
+/// Becomes the OpenSSH client.
+pub async fn ssh(berth: &Berth, name: &Name, user: Option<String>, tty: bool, command: &[OsString]) -> Result<()> {
+    // So that a sandbox that is not there is berth's failure, with berth's status.
+    berth.open(name)?.ready().await?;
+    let mut client = Command::new("ssh");
+    client.args(["-F", "none"]).args(user.iter().flat_map(|user| ["-l", user])).args(tty.then_some("-tt"));
+    for option in ssh::options(berth.settings())? {
+        client.arg("-o").arg(option);
+    }
+    let error = client.args(["-o", "LogLevel ERROR", "--", &format!("{name}{SUFFIX}")]).args(command).exec();
+    bail!("cannot run ssh: {error}; install openssh-client, or use `berth exec -it`")
+}
+
+pub fn ssh_config(berth: &Berth, install: bool) -> Result<()> {
+    let block = format!("Host *{SUFFIX}\n  {}", ssh::options(berth.settings())?.join("\n  "));
+    if !install {
+        return say(block);
+    }
+    let folder = std::env::home_dir().context("there is no home folder; set HOME")?.join(".ssh");
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    let replace = |path: &Path, text: &[u8]| {
+        let path = path.canonicalize().unwrap_or(path.into());
+        let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o600)).tempfile_in(path.with_file_name(""))?;
+        fs::write(&file, text)?;
+        anyhow::Ok(file.persist(path).map(drop)?)
+    };
+    replace(&folder.join("berth.conf"), format!("{block}\n").as_bytes())?;
+    let (config, include) = (folder.join("config"), "Include berth.conf");
+    let present = if config.exists() { fs::read(&config)? } else { Vec::new() };
+    // At the top, because it would otherwise belong to the last `Host` above it.
+    if !String::from_utf8_lossy(&present).lines().any(|line| line.trim() == include) {
+        replace(&config, &[include.as_bytes(), b"\n\n", &present].concat())?;
+    }
+    say(config.display())
+}
+
+pub async fn ssh_proxy(berth: &Berth, host: &str) -> Result<()> {
+    let connection = berth.open(&host.strip_suffix(SUFFIX).unwrap_or(host).parse()?)?.connect_ssh().await?.into_std()?;
+    connection.set_nonblocking(false)?;
+    let inward = connection.try_clone()?;
+    std::thread::spawn(move || std::io::copy(&mut std::io::stdin(), &mut &inward).and(inward.shutdown(std::net::Shutdown::Write)));
+    let mut stdout = fs::File::from(nix::unistd::dup(std::io::stdout())?);
+    // However it ends, the client has seen that for itself.
+    let _ = tokio::task::spawn_blocking(move || std::io::copy(&mut &connection, &mut stdout)).await;
+    Ok(())
+}
+
+/// `S:PATH`. A local path with a colon in it begins with `/` or `./`.
+fn in_guest(text: &OsStr) -> Option<(Name, PathBuf)> {
+    let (name, path) = text.as_bytes().split_at(text.as_bytes().iter().position(|byte| *byte == b':')?);
+    Some((str::from_utf8(name).ok()?.parse().ok()?, Path::new("/").join(OsStr::from_bytes(&path[1..]))))
+}
+
+pub async fn copy(berth: &Berth, source: &OsStr, destination: &OsStr) -> Result<()> {
+    let bar = bar("{spinner} {bytes} copied, {bytes_per_sec}");
+    let progress = |count| bar.inc(count as u64);
+    match (in_guest(source), in_guest(destination)) {
+        (None, Some((name, path))) => Ok(berth.open(&name)?.copy_in(source.as_ref(), &path, progress).await?),
+        (Some((name, path)), None) => Ok(berth.open(&name)?.copy_out(&path, destination.as_ref(), progress).await?),
+        _ => bail!("exactly one of {source:?} and {destination:?} must be in a sandbox; write it as S:PATH"),
+    }
+}
