@@ -1,4 +1,4 @@
-//! Builds the guest agent as a static program and packs it as the guest's initramfs.
+//! Builds the guest agent as a static program and packs it as the guest's initramfs, and compiles the gateway's protocol.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -9,6 +9,8 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    println!("cargo::rerun-if-changed=src/gateway/compute_driver.proto");
+    tonic_prost_build::configure().compile_fds(protox::compile(["compute_driver.proto"], ["src/gateway"])?)?;
     println!("cargo::rerun-if-env-changed=BERTH_AGENT");
     let agent = match env::var_os("BERTH_AGENT") {
         Some(prebuilt) => {

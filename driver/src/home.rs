@@ -102,13 +102,24 @@ impl Berth {
     }
 
     /// As [`Berth::create`], but attached to the main process from its first byte.
-    pub async fn run(&self, image: &Image, options: Options, on_disconnect: OnDisconnect) -> Result<(Sandbox, Process)> {
+    pub async fn run(
+        &self,
+        image: &Image,
+        options: Options,
+        on_disconnect: OnDisconnect,
+    ) -> Result<(Sandbox, Process)> {
         let Some(main) = &options.main else { return invalid("there is no command to run; give one after the image") };
         let view = View::Follow { from: Position::START, input: main.stdin };
         self.boot_new(image, options, view, on_disconnect).await?.attached().await
     }
 
-    async fn boot_new(&self, image: &Image, options: Options, view: View, on_disconnect: OnDisconnect) -> Result<Launched> {
+    async fn boot_new(
+        &self,
+        image: &Image,
+        options: Options,
+        view: View,
+        on_disconnect: OnDisconnect,
+    ) -> Result<Launched> {
         let spec = Spec::new(image, options)?;
         let boot = launch::plan(&self.settings, &spec, 1)?;
         let folder = self.folder(&spec.name);
@@ -142,8 +153,21 @@ impl Berth {
             }
         }
         let boot = launch::plan(&self.settings, &spec, folder.status()?.generation + 1)?;
-        let call = if spec.options.main.is_some() { Call::Main { view: View::Nothing, on_disconnect: OnDisconnect::Keep } } else { Call::Ready };
+        let call = if spec.options.main.is_some() {
+            Call::Main { view: View::Nothing, on_disconnect: OnDisconnect::Keep }
+        } else {
+            Call::Ready
+        };
         launch::start(&self.settings, folder, lock, &spec, boot, call).await?.ready().await
+    }
+
+    /// Changes the options of a sandbox for its next boot. Its disk's size stays. One that runs is left alone.
+    pub async fn reconfigure(&self, name: &Name, options: Options) -> Result {
+        let folder = self.folder(name);
+        let (_lock, spec) = (folder.lock().await?, folder.spec()?);
+        options.check()?;
+        let options = Options { disk: spec.options.disk, ..options };
+        if folder.keeper()?.is_some() { Ok(()) } else { folder.write_spec(&Spec { options, ..spec }) }
     }
 
     /// Ends the processes, politely for `grace`, and flushes the disk. Returns once the VM is gone.
@@ -166,7 +190,8 @@ impl Berth {
     }
 
     pub fn names(&self) -> Vec<Name> {
-        let mut names: Vec<Name> = stored::entries(&self.path("sandboxes")).filter_map(|(name, _)| name.parse().ok()).collect();
+        let mut names: Vec<Name> =
+            stored::entries(&self.path("sandboxes")).filter_map(|(name, _)| name.parse().ok()).collect();
         names.sort();
         names
     }
@@ -188,14 +213,18 @@ impl Berth {
     pub async fn prune(&self, all: bool) -> Result<Vec<String>> {
         for folder in self.names().iter().map(|name| self.folder(name)) {
             let Ok(_lock) = folder.lock().await else { continue };
-            let abandoned = folder.spec().map_or_else(|error| matches!(error, Error::NoSuchSandbox(_)), |spec| spec.options.auto_remove);
+            let abandoned = folder
+                .spec()
+                .map_or_else(|error| matches!(error, Error::NoSuchSandbox(_)), |spec| spec.options.auto_remove);
             if abandoned && folder.keeper()?.is_none() {
                 folder.erase()?;
             }
         }
         stored::sweep(&self.path("snapshots"));
         stored::sweep(&self.path("templates"));
-        stored::entries(&self.path("templates")).filter(|(name, _)| !name.starts_with('.')).for_each(|(_, path)| _ = fs::remove_dir_all(path));
+        stored::entries(&self.path("templates"))
+            .filter(|(name, _)| !name.starts_with('.'))
+            .for_each(|(_, path)| _ = fs::remove_dir_all(path));
         Ok(self.images().prune(all)?)
     }
 }

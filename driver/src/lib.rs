@@ -49,7 +49,9 @@ pub mod text;
 pub use berth_image as image;
 pub use berth_protocol::channel::{ChannelKind, ChannelState, Close, CloseReason, Side};
 pub use berth_protocol::control::{Account, Fixtures, GuestFile};
-pub use berth_protocol::message::{ExitStatus, Offsets, Position, ProcessId, ProcessSpec, Refusal, Stream, View, WindowSize};
+pub use berth_protocol::message::{
+    ExitStatus, Offsets, Position, ProcessId, ProcessSpec, Refusal, Stream, View, WindowSize,
+};
 pub use berth_protocol::progress::ProcessEvent;
 pub use berth_vmm::Engine;
 pub use error::{Error, Result};

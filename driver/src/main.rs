@@ -1,6 +1,7 @@
 //! The `berth` program: the command line, the gateway driver, and each sandbox's keeper.
 
 mod cli;
+mod gateway;
 
 use std::process::ExitCode;
 
@@ -8,7 +9,12 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     match &arguments[..] {
         // SAFETY: nothing has run yet, so there is one thread, and no value owns a descriptor.
-        [_, command, boot] if command == berth::keeper::KEEPER_COMMAND => unsafe { berth::keeper::main(&boot.to_string_lossy()) },
+        [_, command, boot] if command == berth::keeper::KEEPER_COMMAND => unsafe {
+            berth::keeper::main(&boot.to_string_lossy())
+        },
+        [program, flags @ ..] if std::path::Path::new(program).ends_with(gateway::DRIVER_NAME) => {
+            cli::main([&["berth".into(), "serve".into()], flags].concat())
+        }
         _ => cli::main(arguments),
     }
 }

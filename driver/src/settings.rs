@@ -40,7 +40,9 @@ impl EngineChoice {
             (_, None) => Ok((Engine::Emulated, None)),
             (_, Some(Ok(()))) => Ok((Engine::Kvm, None)),
             (Self::Auto, Some(Err(why))) => Ok((Engine::Emulated, Some(why))),
-            (_, Some(Err(why))) => invalid(format!("KVM is unusable: {why}; {}, or choose the emulated engine", why.remedy())),
+            (_, Some(Err(why))) => {
+                invalid(format!("KVM is unusable: {why}; {}, or choose the emulated engine", why.remedy()))
+            }
         }
     }
 }
@@ -80,7 +82,10 @@ const KEYS: [&str; 17] = [
 fn xdg(variable: &str, fallback: &str) -> Result<PathBuf> {
     let chosen = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let folder = chosen.or_else(|| Some(std::env::home_dir()?.join(fallback)));
-    folder.map_or_else(|| invalid(format!("there is no home folder; set HOME or {variable}")), |folder| Ok(folder.join("berth")))
+    folder.map_or_else(
+        || invalid(format!("there is no home folder; set HOME or {variable}")),
+        |folder| Ok(folder.join("berth")),
+    )
 }
 
 impl Settings {
@@ -111,17 +116,23 @@ impl Settings {
         if file.try_exists().unwrap_or(false) {
             let text = text::read(&file)?;
             let table: BTreeMap<String, toml::Value> = toml::from_str(&text).map_err(|error| {
-                let line = error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|byte| *byte == b'\n').count());
+                let line = error
+                    .span()
+                    .map_or(1, |span| 1 + text.bytes().take(span.start).filter(|byte| *byte == b'\n').count());
                 in_file(&format_args!("line {line}: {}", error.message().trim_end()))
             })?;
             for (key, value) in table {
-                settings.set(&key.to_ascii_lowercase().replace('-', "_"), &flatten(&value)).map_err(|error| in_file(&format_args!("{key}: {error}")))?;
+                settings
+                    .set(&key.to_ascii_lowercase().replace('-', "_"), &flatten(&value))
+                    .map_err(|error| in_file(&format_args!("{key}: {error}")))?;
             }
         }
         for (key, variable) in KEYS.map(|key| (key, format!("BERTH_{}", key.to_ascii_uppercase()))) {
             let Some(value) = std::env::var_os(&variable).filter(|value| !value.is_empty()) else { continue };
             let value = value.to_str().ok_or_else(|| Error::Invalid("it is not UTF-8".into()));
-            value.and_then(|value| settings.set(key, value)).or_else(|error| invalid(format!("{variable}: {error}")))?;
+            value
+                .and_then(|value| settings.set(key, value))
+                .or_else(|error| invalid(format!("{variable}: {error}")))?;
         }
         Ok(settings)
     }
@@ -145,8 +156,11 @@ impl Settings {
             "disk" => self.disk = text::size(value)?,
             "net" => self.net = value.parse()?,
             "resolvers" => {
-                let resolver = |text: &str| text.parse().or_else(|_| text.parse().map(|address: IpAddr| SocketAddr::new(address, 53)));
-                self.resolvers = list().map(resolver).collect::<Result<_, _>>().map_err(|_| expected("a list of IP addresses"))?;
+                let resolver = |text: &str| {
+                    text.parse().or_else(|_| text.parse().map(|address: IpAddr| SocketAddr::new(address, 53)))
+                };
+                self.resolvers =
+                    list().map(resolver).collect::<Result<_, _>>().map_err(|_| expected("a list of IP addresses"))?;
             }
             "insecure_registries" => self.insecure_registries = list().map(Into::into).collect(),
             "max_image_size" => self.max_image_size = text::size(value)?,
@@ -165,7 +179,10 @@ impl Settings {
 
     /// Where a package keeps the kernel and busybox.
     pub(crate) fn packaged(&self, name: &str) -> Option<PathBuf> {
-        let on_path = || std::env::split_paths(&std::env::var_os("PATH")?).find_map(|folder| folder.join(&self.program).canonicalize().ok());
+        let on_path = || {
+            std::env::split_paths(&std::env::var_os("PATH")?)
+                .find_map(|folder| folder.join(&self.program).canonicalize().ok())
+        };
         let program = if self.program.is_absolute() { self.program.clone() } else { on_path()? };
         Some(program.ancestors().nth(2)?.join("lib/berth").join(name)).filter(|path| path.exists())
     }

@@ -31,9 +31,14 @@ pub(crate) fn identity(home: &Path) -> Result<[u8; 32]> {
     if !path.exists() {
         stored::make_folder(&home.join("ssh"))?;
         let seed = text::random();
-        let key = PrivateKey::from(Ed25519Keypair { public: public_key(&seed), private: Ed25519PrivateKey::from_bytes(&seed) });
+        let key = PrivateKey::from(Ed25519Keypair {
+            public: public_key(&seed),
+            private: Ed25519PrivateKey::from_bytes(&seed),
+        });
         let mut file = tempfile::NamedTempFile::new_in(home.join("ssh")).map_err(at(&path))?;
-        file.write_all(key.to_openssh(LineEnding::LF).map_err(unusable)?.as_bytes()).and_then(|()| file.as_file().sync_data()).map_err(at(&path))?;
+        file.write_all(key.to_openssh(LineEnding::LF).map_err(unusable)?.as_bytes())
+            .and_then(|()| file.as_file().sync_data())
+            .map_err(at(&path))?;
         // If another process was quicker, its key stands.
         let _ = file.persist_noclobber(&path);
     }
@@ -49,21 +54,30 @@ pub(crate) fn known_hosts(home: &Path, name: &Name) -> PathBuf {
 pub(crate) fn trust(home: &Path, name: &Name, seed: &[u8; 32]) -> Result {
     stored::make_folder(&home.join("ssh"))?;
     let key = PublicKey::from(public_key(seed)).to_openssh().map_err(std::io::Error::other)?;
-    stored::replace(&known_hosts(home, name), format!("{}{SUFFIX} {key}\n", name.to_string().to_lowercase()).as_bytes(), false)
+    stored::replace(
+        &known_hosts(home, name),
+        format!("{}{SUFFIX} {key}\n", name.to_string().to_lowercase()).as_bytes(),
+        false,
+    )
 }
 
 /// Lines of `ssh_config`, each also fit to follow `-o`.
 pub fn options(settings: &Settings) -> Result<Vec<String>> {
     identity(&settings.home)?;
     // OpenSSH expands `%` and `${` everywhere, and has no escape for the second.
-    let literal = |path: &Path| match path.to_str().filter(|text| !text.contains(char::is_control) && !text.contains("${")) {
-        Some(text) => Ok(text.replace('%', "%%")),
-        None => invalid(format!("an SSH configuration cannot name {path:?}; move it to a plainer path")),
-    };
+    let literal =
+        |path: &Path| match path.to_str().filter(|text| !text.contains(char::is_control) && !text.contains("${")) {
+            Some(text) => Ok(text.replace('%', "%%")),
+            None => invalid(format!("an SSH configuration cannot name {path:?}; move it to a plainer path")),
+        };
     let for_ssh = |path: &Path| literal(path).map(|text| text.replace('\\', "\\\\").replace('"', "\\\""));
     let for_shell = |path: &Path| literal(path).map(|text| shlex::try_quote(&text).unwrap_or_default().into_owned());
     Ok(vec![
-        format!("ProxyCommand {} ssh-proxy --home {} -- '%n'", for_shell(&settings.program)?, for_shell(&settings.home)?),
+        format!(
+            "ProxyCommand {} ssh-proxy --home {} -- '%n'",
+            for_shell(&settings.program)?,
+            for_shell(&settings.home)?
+        ),
         format!("User {DEFAULT_LOGIN}"),
         format!("IdentityFile \"{}\"", for_ssh(&identity_path(&settings.home))?),
         "IdentitiesOnly yes".into(),

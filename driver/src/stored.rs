@@ -41,7 +41,12 @@ pub fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
 pub fn replace(path: &Path, bytes: &[u8], durable: bool) -> Result {
     let unfinished = path.with_added_extension("new");
     let write = |mut file: File| file.write_all(bytes).and_then(|()| if durable { file.sync_data() } else { Ok(()) });
-    private().truncate(true).open(&unfinished).and_then(write).and_then(|()| fs::rename(&unfinished, path)).map_err(at(path))
+    private()
+        .truncate(true)
+        .open(&unfinished)
+        .and_then(write)
+        .and_then(|()| fs::rename(&unfinished, path))
+        .map_err(at(path))
 }
 
 pub fn write(path: &Path, value: &impl Serialize, durable: bool) -> Result {
@@ -150,7 +155,8 @@ impl Staging {
         sweep(parent);
         let _no_sweep = lock(parent)?;
         let mode = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let folder = tempfile::Builder::new().prefix(".new").permissions(mode).tempdir_in(parent).map_err(at(parent))?;
+        let folder =
+            tempfile::Builder::new().prefix(".new").permissions(mode).tempdir_in(parent).map_err(at(parent))?;
         Ok(Self { _lock: lock(folder.path())?, folder })
     }
 
@@ -169,7 +175,12 @@ pub fn lock(path: &Path) -> Result<File> {
 }
 
 pub fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
-    folder.read_dir().into_iter().flatten().flatten().filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
+    folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
 }
 
 /// Removes the abandoned staging folders in `parent`.

@@ -19,7 +19,8 @@ pub fn plain(text: &str) -> String {
 pub fn size(text: &str) -> Result<u64> {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower.split_at(lower.find(|c: char| c.is_alphabetic()).unwrap_or(lower.len()));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit.trim_end_matches('b').trim_end_matches('i'));
+    let power =
+        ["", "k", "m", "g", "t"].iter().position(|known| *known == unit.trim_end_matches('b').trim_end_matches('i'));
     match (number.trim().parse::<f64>(), power) {
         (Ok(number @ 0.0..1e15), Some(power)) => Ok((number * 1024_f64.powi(power as i32)) as u64),
         _ => invalid(format!("{text:?} is no size; write one such as 512M or 4G")),
@@ -43,7 +44,8 @@ pub fn read(path: &Path) -> Result<String> {
     if bytes.len() as u64 > MAX_FILE {
         return invalid(format!("{} is larger than the limit of 1 MiB", path.display()));
     }
-    let text = String::from_utf8(bytes).or_else(|_| invalid(format!("{} is not UTF-8 text; save it as UTF-8", path.display())))?;
+    let text = String::from_utf8(bytes)
+        .or_else(|_| invalid(format!("{} is not UTF-8 text; save it as UTF-8", path.display())))?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
@@ -59,8 +61,10 @@ pub fn variable(text: &str) -> Result<Option<(String, String)>> {
 /// A file in the format of Docker's `--env-file`: values are taken as they are, quotes and all.
 pub fn env_file(path: &Path) -> Result<Vec<(String, String)>> {
     let text = read(path)?;
-    let lines = (1..).zip(text.lines().map(str::trim_start)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-    let parse = |(number, line)| variable(line).or_else(|error| invalid(format!("{}, line {number}: {error}", path.display())));
+    let lines =
+        (1..).zip(text.lines().map(str::trim_start)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let parse =
+        |(number, line)| variable(line).or_else(|error| invalid(format!("{}, line {number}: {error}", path.display())));
     lines.map(parse).filter_map(Result::transpose).collect()
 }
 
@@ -70,7 +74,8 @@ pub(crate) fn now() -> String {
 
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes).expect("the kernel gives random bytes");
+    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes)
+        .expect("the kernel gives random bytes");
     bytes
 }
 

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use berth_protocol::channel::{Close, Side};
 use berth_protocol::frame::{Frame, FrameError};
-use berth_protocol::message::{Attached, CopyJob, Message, Position, ProcessId, ProcessSpec, Refusal, Request, Stream, View};
+use berth_protocol::message::{
+    Attached, CopyJob, Message, Position, ProcessId, ProcessSpec, Refusal, Request, Stream, View,
+};
 use berth_protocol::process::ReaderId;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link};
@@ -40,7 +42,9 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
         Request::Copy(job) => copy(&agent, &mut link, job).await,
         Request::Connect { port } => connect(&mut link, port).await,
         Request::Egress { dial, to } => net::egress(&agent, &mut link, dial, to).await,
-        Request::Ssh { channel, host_seed, authorized } => ssh::serve(&agent, &mut link, channel, host_seed, authorized).await,
+        Request::Ssh { channel, host_seed, authorized } => {
+            ssh::serve(&agent, &mut link, channel, host_seed, authorized).await
+        }
     };
     if let Err(refusal) = outcome {
         let _ = link.send(Message::Refused(refusal)).await;
@@ -69,9 +73,11 @@ async fn copy(agent: &Arc<Agent>, link: &mut Link, job: CopyJob) -> Result<(), R
         CopyJob::Unpack { destination } => ("unpack", destination, true),
     };
     let (argv, user) = (vec!["berth-copy".into(), verb.into(), path], accounts::find("0").map_err(Refusal::other)?);
-    let command = Command { program: HELPER.into(), argv, env: Vec::new(), workdir: "/".into(), user, terminal: None, stdin };
+    let command =
+        Command { program: HELPER.into(), argv, env: Vec::new(), workdir: "/".into(), user, terminal: None, stdin };
     let start = Start { command: Ok(command), timeout: None, helper: true };
-    let helper = attach(agent, link, id.clone(), Some(start), View::Follow { from: Position::START, input: stdin }).await?;
+    let helper =
+        attach(agent, link, id.clone(), Some(start), View::Follow { from: Position::START, input: stdin }).await?;
     // If the client left early, the helper finds its streams closed, and removes its unfinished file.
     helper.update(|process| process.input_refused());
     helper.close_output(Stream::Stdout);
@@ -81,7 +87,8 @@ async fn copy(agent: &Arc<Agent>, link: &mut Link, job: CopyJob) -> Result<(), R
 }
 
 async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
-    let own = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into(), net::RESOLVER.ip()];
+    let own =
+        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into(), net::RESOLVER.ip()];
     let addresses = own.map(|address| std::net::SocketAddr::new(address, port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
     let socket = socket.map_err(|error| Refusal::Other(format!("port {port} in the guest: {error}")))?;
@@ -96,7 +103,13 @@ pub async fn stream(link: &mut Link, socket: Fd) {
     }
 }
 
-async fn attach(agent: &Arc<Agent>, link: &mut Link, id: ProcessId, start: Option<Start>, view: View) -> Result<Handle, Refusal> {
+async fn attach(
+    agent: &Arc<Agent>,
+    link: &mut Link,
+    id: ProcessId,
+    start: Option<Start>,
+    view: View,
+) -> Result<Handle, Refusal> {
     let (process, reader, attached) = processes::open(agent, id, start, view).await?;
     if attached.terminal && matches!(view, View::Follow { from: Position::Natural, .. }) {
         process.redraw();

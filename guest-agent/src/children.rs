@@ -66,7 +66,9 @@ impl Terminal {
         let master = nix::pty::posix_openpt(flags | OFlag::O_NONBLOCK)?;
         nix::pty::unlockpt(&master)?;
         // SAFETY: the request takes an integer, and returns a new descriptor that nothing else owns.
-        let slave = unsafe { OwnedFd::from_raw_fd(Errno::result(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags.bits()))?) };
+        let slave = unsafe {
+            OwnedFd::from_raw_fd(Errno::result(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags.bits()))?)
+        };
         let master = Fd::from_nonblocking(master)?;
         resize(&master, size);
         Ok(Self { master, slave })
@@ -113,8 +115,15 @@ impl Children {
         std::fs::write("/proc/sys/kernel/threads-max", "32768")?;
         let mask = SigSet::from(Signal::SIGCHLD);
         mask.thread_block()?;
-        let signals = Fd::from_nonblocking(SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)?;
-        Ok(Self { defaults: Mutex::default(), reaped: Notify::new(), cgroups: Cgroups::new(memory)?, waiting: Mutex::default(), signals })
+        let signals =
+            Fd::from_nonblocking(SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)?;
+        Ok(Self {
+            defaults: Mutex::default(),
+            reaped: Notify::new(),
+            cgroups: Cgroups::new(memory)?,
+            waiting: Mutex::default(),
+            signals,
+        })
     }
 
     pub async fn reap(&self) -> io::Error {
@@ -146,13 +155,16 @@ impl Children {
     /// The caller must `release` the child's cgroup.
     pub async fn start(&self, command: Command) -> Result<Child, Refusal> {
         let (name, workdir) = (String::from_utf8_lossy(&command.program).into_owned(), command.workdir.clone());
-        let (child, starting) = self.begin(command).map_err(|error| Refusal::Other(format!("cannot start {name}: {error}")))?;
+        let (child, starting) =
+            self.begin(command).map_err(|error| Refusal::Other(format!("cannot start {name}: {error}")))?;
         let Err((step, errno)) = starting.executed().await else { return Ok(child) };
         self.release(child.cgroup);
         Err(match (step, errno) {
             (Step::Execute, Errno::ENOENT) => Refusal::NotFound(name),
             (Step::Execute, _) => Refusal::NotExecutable(format!("{name}: cannot be executed: {}", errno.desc())),
-            (Step::Workdir, _) => Refusal::Other(format!("cannot enter {workdir}: {}; name another folder with --workdir", errno.desc())),
+            (Step::Workdir, _) => {
+                Refusal::Other(format!("cannot enter {workdir}: {}; name another folder with --workdir", errno.desc()))
+            }
             (Step::Prepare, _) => Refusal::Other(format!("cannot start {name}: {}", errno.desc())),
         })
     }
@@ -164,11 +176,16 @@ impl Children {
         all.extend(self.defaults.lock().env.iter().cloned().chain(env));
         let candidates = match program.contains(&b'/') || program.is_empty() {
             true => vec![program],
-            false => all["PATH"].split(':').map(|folder| [if folder.is_empty() { b"." } else { folder.as_bytes() }, b"/", &program].concat()).collect(),
+            false => all["PATH"]
+                .split(':')
+                .map(|folder| [if folder.is_empty() { b"." } else { folder.as_bytes() }, b"/", &program].concat())
+                .collect(),
         };
         let is_terminal = terminal.is_some();
         let (stdio, stdin, stdout, stderr) = match terminal {
-            Some(Terminal { master, slave }) => ([slave.try_clone()?, slave.try_clone()?, slave], Some(master.clone()), master, None),
+            Some(Terminal { master, slave }) => {
+                ([slave.try_clone()?, slave.try_clone()?, slave], Some(master.clone()), master, None)
+            }
             None => {
                 let ((stdout, out), (stderr, err)) = (pipe2(OFlag::O_CLOEXEC)?, pipe2(OFlag::O_CLOEXEC)?);
                 let (input, stdin) = match stdin {

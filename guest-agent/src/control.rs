@@ -45,7 +45,8 @@ pub async fn run(agent: &Arc<Agent>) -> anyhow::Error {
 }
 
 async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
-    let Link { mut reader, mut writer } = Link::new(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
+    let Link { mut reader, mut writer } =
+        Link::new(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
     let (keeper, queue) = mpsc::channel(BACKLOG);
     *agent.outbox.0.lock() = Some(keeper.clone());
     writer.queue(Frame::open(&Hello { processes: agent.processes.reports() }))?;
@@ -122,8 +123,8 @@ async fn shut_down(agent: &Arc<Agent>, grace: Duration, main_signal: u8) {
             None => {
                 // An interactive shell ignores the first, and a stopped process needs the last.
                 for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCONT] {
-let _ = kill(Pid::from_raw(-1), signal);
-}
+                    let _ = kill(Pid::from_raw(-1), signal);
+                }
                 reaped_until(&|| !cgroup::any_alive()).await;
             }
         }

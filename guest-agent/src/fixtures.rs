@@ -20,7 +20,11 @@ pub fn apply(agent: &Arc<Agent>, fixtures: &Fixtures) -> Result<()> {
     }
     for (path, target) in fixtures.links.iter().filter(|(path, _)| !Path::new(path).is_symlink()) {
         let _ = fs::remove_dir_all(path);
-        Path::new(path).parent().map_or(Ok(()), make_folder).and_then(|()| symlink(target, path)).with_context(|| format!("linking {path}"))?;
+        Path::new(path)
+            .parent()
+            .map_or(Ok(()), make_folder)
+            .and_then(|()| symlink(target, path))
+            .with_context(|| format!("linking {path}"))?;
     }
     fixtures.account.iter().try_for_each(add_account).context("adding an account")?;
     for file in &fixtures.files {
@@ -29,7 +33,11 @@ pub fn apply(agent: &Arc<Agent>, fixtures: &Fixtures) -> Result<()> {
     for (name, value) in &fixtures.sysctls {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
     }
-    fixtures.host_ports.iter().try_for_each(|port| net::lead_to_host(agent, *port)).context("listening for the host's ports")
+    fixtures
+        .host_ports
+        .iter()
+        .try_for_each(|port| net::lead_to_host(agent, *port))
+        .context("listening for the host's ports")
 }
 
 fn add_account(Account { name, id, home }: &Account) -> Result<()> {

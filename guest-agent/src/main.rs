@@ -66,11 +66,18 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
 }
 
 fn helper(arguments: &[OsString]) -> Result<()> {
-    let output = || io::BufWriter::with_capacity(128 << 10, std::fs::File::from(nix::unistd::dup(io::stdout()).expect("stdout is open")));
+    let output = || {
+        io::BufWriter::with_capacity(
+            128 << 10,
+            std::fs::File::from(nix::unistd::dup(io::stdout()).expect("stdout is open")),
+        )
+    };
     match arguments {
         [job] if job == "sftp" => runtime()?.block_on(ssh::sftp::serve()),
         [job, path] if job == "pack" => Ok(copy::pack(Path::new(path), output())?),
-        [job, path] if job == "unpack" => Ok(copy::unpack(io::BufReader::with_capacity(128 << 10, io::stdin()), None, Path::new(path), 0o7777)?),
+        [job, path] if job == "unpack" => {
+            Ok(copy::unpack(io::BufReader::with_capacity(128 << 10, io::stdin()), None, Path::new(path), 0o7777)?)
+        }
         _ => bail!("berth-agent runs only as PID 1 of a berth guest"),
     }
 }
@@ -85,7 +92,8 @@ async fn init() -> Result<Infallible> {
         outbox: control::Outbox::default(),
         supervisor: Supervisor::default(),
     });
-    let listener = Fd::new(VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?)?;
+    let listener =
+        Fd::new(VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?)?;
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
     let (reaper, server, controller) = (agent.clone(), agent.clone(), agent.clone());
     agent.supervisor.watch("reaper", async move { reaper.children.reap().await });

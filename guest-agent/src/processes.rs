@@ -60,7 +60,10 @@ pub struct Start {
 impl Processes {
     pub fn new(memory_bytes: u64) -> Self {
         let table = Table::new(KEPT_PER_STREAM, budget_for(memory_bytes));
-        Self { state: Mutex::new(State { table, live: BTreeMap::new(), starting: HashSet::new() }), started: Notify::new() }
+        Self {
+            state: Mutex::new(State { table, live: BTreeMap::new(), starting: HashSet::new() }),
+            started: Notify::new(),
+        }
     }
 
     pub fn reports(&self) -> Vec<ProcessReport> {
@@ -96,14 +99,20 @@ pub async fn find(agent: &Arc<Agent>, id: &ProcessId) -> Result<Handle, Refusal>
 }
 
 /// Attaches to the process `id`, after starting it if need be. It must not be cancelled.
-pub async fn open(agent: &Arc<Agent>, id: ProcessId, start: Option<Start>, view: View) -> Result<(Handle, ReaderId, Attached), Refusal> {
+pub async fn open(
+    agent: &Arc<Agent>,
+    id: ProcessId,
+    start: Option<Start>,
+    view: View,
+) -> Result<(Handle, ReaderId, Attached), Refusal> {
     let handle = match (find(agent, &id).await, start) {
         (Err(_), Some(start)) => begin(agent, id, start).await?,
         (found, _) => found?,
     };
     // Nothing has been awaited since the start, so no output was read before this first client was there.
     let attached = handle.update(|process| process.attach(view));
-    let (reader, attached) = attached.unwrap_or_else(|| Err(Refusal::Other("the process has been forgotten".into())))?;
+    let (reader, attached) =
+        attached.unwrap_or_else(|| Err(Refusal::Other("the process has been forgotten".into())))?;
     Ok((handle, reader, attached))
 }
 
@@ -168,7 +177,9 @@ impl Handle {
     }
 
     pub fn redraw(&self) {
-        if let Some(Ok(group)) = self.terminal().map(nix::unistd::tcgetpgrp).filter(|group| group.is_ok_and(|group| group.as_raw() > 1)) {
+        if let Some(Ok(group)) =
+            self.terminal().map(nix::unistd::tcgetpgrp).filter(|group| group.is_ok_and(|group| group.as_raw() > 1))
+        {
             children::signal_group(group.as_raw(), libc::SIGWINCH);
         }
     }
@@ -254,7 +265,8 @@ impl Handle {
         }
         // A terminal stays open until the exit: closing it would hang up a process that merely closed its streams.
         if self.live.terminal && stream == Stream::Stdout {
-            self.until(|process| process.exit().or(self.live.outputs.lock().stdout.is_none().then(Default::default))).await;
+            self.until(|process| process.exit().or(self.live.outputs.lock().stdout.is_none().then(Default::default)))
+                .await;
         }
         self.close_output(stream);
     }

@@ -31,7 +31,8 @@ pub fn make_folder(path: impl AsRef<Path>) -> std::io::Result<()> {
 
 pub fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &str) -> Result<()> {
     make_folder(target).with_context(|| format!("making {target}"))?;
-    mount(Some(source), target, Some(kind), flags, Some(options)).with_context(|| format!("mounting {kind} on {target}"))
+    mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("mounting {kind} on {target}"))
 }
 
 pub fn mount_all() -> Result<()> {

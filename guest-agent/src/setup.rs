@@ -28,7 +28,8 @@ pub fn apply(agent: &Arc<Agent>, setup: Setup) -> Result<()> {
         "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{GUEST_IPV4}\t{name}\n{HOST_ALIAS_ADDRESS}\t{HOST_ALIAS}\n{more}"
     );
     let resolver = format!("nameserver {}\noptions edns0\n", net::RESOLVER.ip());
-    for (path, text) in [("/etc/hostname", format!("{name}\n")), ("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)] {
+    for (path, text) in [("/etc/hostname", format!("{name}\n")), ("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)]
+    {
         match put(path, 0o644, &text) {
             // A sandbox with a full disk must still start, so that its user can make room.
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
@@ -55,8 +56,17 @@ pub fn apply(agent: &Arc<Agent>, setup: Setup) -> Result<()> {
 /// Puts a file at `path`, whatever is there: nothing, another file or a link.
 pub fn put(path: &str, mode: u32, text: &str) -> io::Result<()> {
     let unfinished = format!("{path}.berth");
-    let create = || File::options().write(true).create(true).truncate(true).mode(mode).custom_flags(libc::O_NOFOLLOW).open(&unfinished);
-    let mut file = create().or_else(|_| Path::new(path).parent().map_or(Ok(()), make_folder).and_then(|()| create()))?;
+    let create = || {
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(mode)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(&unfinished)
+    };
+    let mut file =
+        create().or_else(|_| Path::new(path).parent().map_or(Ok(()), make_folder).and_then(|()| create()))?;
     file.write_all(text.as_bytes())?;
     file.set_permissions(fs::Permissions::from_mode(mode))?;
     // Renaming over a file would make ext4 write the new one out at once.

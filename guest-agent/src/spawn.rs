@@ -61,10 +61,12 @@ pub fn start(program: Program, cgroup: BorrowedFd<'_>) -> io::Result<Starting> {
     let report = Fd::from_nonblocking(report)?;
     let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr() as usize).chain([0]).collect();
     let (argv, env) = (pointers(&program.argv), pointers(&program.env));
-    let plan = Box::new(Plan { program, argv, env, report: far_end.as_raw_fd(), stack: Vec::with_capacity(STACK / 16) });
+    let plan =
+        Box::new(Plan { program, argv, env, report: far_end.as_raw_fd(), stack: Vec::with_capacity(STACK / 16) });
     // `struct clone_args`: flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid and its size, cgroup.
     let flags = CLONE_VM as u64 | CLEAR_SIGHAND | INTO_CGROUP;
-    let arguments = [flags, 0, 0, 0, SIGCHLD as u64, plan.stack.as_ptr() as u64, STACK as u64, 0, 0, 0, cgroup.as_raw_fd() as u64];
+    let arguments =
+        [flags, 0, 0, 0, SIGCHLD as u64, plan.stack.as_ptr() as u64, STACK as u64, 0, 0, 0, cgroup.as_raw_fd() as u64];
     let result: c_long;
     // SAFETY: the child leaves this block only through `child`, on a stack of its own, and `child` never returns.
     // It reads nothing but `plan`, which `Starting` keeps until the child has a memory of its own or is dead.
@@ -111,7 +113,9 @@ extern "C" fn child(plan: &Plan) -> ! {
     let report = [step as u8, errno as u8];
     loop {
         // SAFETY: `report` is two readable bytes, and exiting takes no pointer.
-        let _ = unsafe { call(SYS_write, [plan.report as usize, report.as_ptr() as usize, 2, 0]).and(call(SYS_exit, [127, 0, 0, 0])) };
+        let _ = unsafe {
+            call(SYS_write, [plan.report as usize, report.as_ptr() as usize, 2, 0]).and(call(SYS_exit, [127, 0, 0, 0]))
+        };
     }
 }
 
@@ -139,7 +143,11 @@ fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> 
     let mut failure = (Step::Execute, ENOENT);
     for path in &program.candidates {
         let path: *const c_char = path.as_ptr();
-        match run(Step::Execute, SYS_execve, [path as usize, plan.argv.as_ptr() as usize, plan.env.as_ptr() as usize, 0]) {
+        match run(
+            Step::Execute,
+            SYS_execve,
+            [path as usize, plan.argv.as_ptr() as usize, plan.env.as_ptr() as usize, 0],
+        ) {
             Err((_, ENOENT | ENOTDIR)) | Ok(()) => {}
             Err(denied @ (_, EACCES)) => failure = denied,
             Err(other) => return Err(other),

@@ -38,7 +38,11 @@ impl Archive {
             return Ok(Self::Folder(path.into()));
         }
         let (file, mut start) = (File::open(path).map_err(at(path))?, [0; 4]);
-        if file.read_exact_at(&mut start, 0).is_ok() && !is_compressed(&start) { Self::index(file) } else { Self::spool(file, scratch, max_bytes) }
+        if file.read_exact_at(&mut start, 0).is_ok() && !is_compressed(&start) {
+            Self::index(file)
+        } else {
+            Self::spool(file, scratch, max_bytes)
+        }
     }
 
     pub fn spool(source: impl Read + Send, scratch: &Path, max_bytes: u64) -> Result<Self, Error> {
@@ -59,7 +63,9 @@ impl Archive {
             let entry = entry.map_err(unreadable)?;
             let name = tidy(&entry.path_bytes());
             match entry.link_name_bytes() {
-                Some(target) if entry.header().entry_type().is_symlink() => links.push((tidy(&[name.as_bytes(), b"/../", &target].concat()), name)),
+                Some(target) if entry.header().entry_type().is_symlink() => {
+                    links.push((tidy(&[name.as_bytes(), b"/../", &target].concat()), name))
+                }
                 Some(target) => links.push((tidy(&target), name)),
                 None => _ = members.insert(name, (entry.raw_file_position(), entry.size())),
             }
@@ -75,7 +81,9 @@ impl Archive {
         let name = tidy(name.as_bytes());
         let missing = || malformed(format!("it lacks {name:?}"));
         let open = || match self {
-            Self::Folder(folder) => File::open(folder.join(&name)).and_then(|file| Ok((file.metadata()?.len(), file))).ok(),
+            Self::Folder(folder) => {
+                File::open(folder.join(&name)).and_then(|file| Ok((file.metadata()?.len(), file))).ok()
+            }
             Self::Tar(file, members) => {
                 let (&(offset, size), mut file) = (members.get(&name)?, file.try_clone().ok()?);
                 file.seek(io::SeekFrom::Start(offset)).ok().map(|_| (size, file))
@@ -98,15 +106,24 @@ impl Archive {
     pub fn images(&self) -> Result<Vec<(Vec<String>, Result<Plan, Error>)>, Error> {
         if let Ok(bytes) = self.document("manifest.json") {
             let image = |saved: Saved| {
-                let layer = |(path, digest): (String, Digest)| Layer { digest, size: self.member(&path).map_or(0, |file| file.limit()), path: Some(path) };
+                let layer = |(path, digest): (String, Digest)| Layer {
+                    digest,
+                    size: self.member(&path).map_or(0, |file| file.limit()),
+                    path: Some(path),
+                };
                 let layers = |digests| saved.layers.into_iter().flatten().zip(digests).map(layer).collect();
-                (saved.repo_tags.unwrap_or_default(), self.document(&saved.config).and_then(|config| Plan::new(&config, layers)))
+                (
+                    saved.repo_tags.unwrap_or_default(),
+                    self.document(&saved.config).and_then(|config| Plan::new(&config, layers)),
+                )
             };
             return Ok(parse::<Vec<Saved>>(&bytes)?.into_iter().map(image).collect());
         }
         // Entries of one name are one image's platforms.
         let mut groups: Vec<(Vec<String>, Vec<_>)> = Vec::new();
-        for entry in parse::<Manifest>(&self.document("index.json")?)?.manifests.unwrap_or_default().into_iter().take(1000) {
+        for entry in
+            parse::<Manifest>(&self.document("index.json")?)?.manifests.unwrap_or_default().into_iter().take(1000)
+        {
             let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
             let names: Vec<_> = keys.iter().filter_map(|key| entry.annotations.get(*key).cloned()).take(1).collect();
             match groups.iter_mut().find(|group| group.0 == names) {
@@ -122,7 +139,10 @@ impl Archive {
     pub fn pick(&self, tag: Option<&str>) -> Result<Plan, Error> {
         let mut images = self.images()?;
         let names = images.iter().flat_map(|image| &image.0).take(20).cloned().collect::<Vec<_>>().join(", ");
-        let same = |name: &str, tag: &str| name == tag || name.parse::<Reference>().is_ok_and(|name| tag.parse::<Reference>().is_ok_and(|tag| tag == name));
+        let same = |name: &str, tag: &str| {
+            name == tag
+                || name.parse::<Reference>().is_ok_and(|name| tag.parse::<Reference>().is_ok_and(|tag| tag == name))
+        };
         images.retain(|image| tag.is_none_or(|tag| image.0.iter().any(|name| same(name, tag))));
         match images.pop() {
             Some((_, plan)) if images.is_empty() => plan,

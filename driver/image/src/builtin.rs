@@ -12,7 +12,8 @@ use crate::{Error, at};
 /// The first of `preferred` and the usual places that holds a program with no dynamic loader.
 pub fn find_busybox(preferred: &[PathBuf]) -> Option<PathBuf> {
     let usual = ["/bin/busybox", "/usr/bin/busybox", "/bin/busybox.static", "/usr/sbin/busybox"].map(PathBuf::from);
-    let is_static = |bytes: Vec<u8>| bytes.starts_with(b"\x7fELF") && !bytes.windows(4).take(2048).any(|text| text == b"/ld-");
+    let is_static =
+        |bytes: Vec<u8>| bytes.starts_with(b"\x7fELF") && !bytes.windows(4).take(2048).any(|text| text == b"/ld-");
     preferred.iter().chain(&usual).find(|path| std::fs::read(path).is_ok_and(is_static)).cloned()
 }
 
@@ -33,12 +34,18 @@ fn layer(busybox: &Path) -> io::Result<Vec<u8>> {
         header.set_uid(owner);
         header.set_gid(owner);
         header.set_size(data.len() as u64);
-        if kind == EntryType::Link { archive.append_link(&mut header, path, "bin/busybox") } else { archive.append_data(&mut header, path, data) }
+        if kind == EntryType::Link {
+            archive.append_link(&mut header, path, "bin/busybox")
+        } else {
+            archive.append_data(&mut header, path, data)
+        }
     };
     for folder in ["dev", "proc", "sys", "run", "mnt", "usr/bin", "var/log"] {
         add(folder, EntryType::Directory, 0o755, 0, &[])?;
     }
-    for (folder, mode, owner) in [("tmp", 0o1777, 0), ("var/tmp", 0o1777, 0), ("root", 0o700, 0), ("home/user", 0o755, 1000)] {
+    for (folder, mode, owner) in
+        [("tmp", 0o1777, 0), ("var/tmp", 0o1777, 0), ("root", 0o700, 0), ("home/user", 0o755, 1000)]
+    {
         add(folder, EntryType::Directory, mode, owner, &[])?;
     }
     add("etc/passwd", EntryType::Regular, 0o644, 0, include_bytes!("../../../images/builtin/passwd"))?;

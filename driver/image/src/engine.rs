@@ -11,7 +11,10 @@ use crate::{Error, Reference, malformed};
 fn socket() -> Result<PathBuf, Error> {
     let unreachable = |why: &str| Error::Unreachable("a Docker or Podman engine".into(), why.into());
     if let Some(host) = ["DOCKER_HOST", "CONTAINER_HOST"].into_iter().find_map(|name| std::env::var(name).ok()) {
-        return host.strip_prefix("unix://").map(Into::into).ok_or_else(|| unreachable("DOCKER_HOST must begin with unix://"));
+        return host
+            .strip_prefix("unix://")
+            .map(Into::into)
+            .ok_or_else(|| unreachable("DOCKER_HOST must begin with unix://"));
     }
     let own = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     let folders = own.into_iter().chain(["/run".into()]);
@@ -27,7 +30,8 @@ fn get(image: &Reference, what: &str) -> Result<impl Read + Send + use<>, Error>
         engine.set_read_timeout(Some(Duration::from_secs(300)))?;
         engine.write_all(format!("GET /images/{image}/{what} HTTP/1.0\r\nHost: engine\r\n\r\n").as_bytes())?;
         let mut response = BufReader::new(engine);
-        let head = response.by_ref().take(64 << 10).lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
+        let head =
+            response.by_ref().take(64 << 10).lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
         head.collect::<std::io::Result<Vec<_>>>().map(|head| (head, response))
     };
     let unreachable = |why: String| Error::Unreachable(format!("the engine at {}", path.display()), why);

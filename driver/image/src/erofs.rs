@@ -18,8 +18,15 @@ const BUFFER: usize = 1 << 20;
 
 /// An extended attribute as an inode holds it. `None` for one that the guest could not use, or that would steer its overlay.
 pub fn xattr(name: &[u8], value: &[u8]) -> Option<Vec<u8>> {
-    let prefixes = [(1, "user."), (2, "system.posix_acl_access"), (3, "system.posix_acl_default"), (4, "trusted."), (6, "security.")];
-    let (index, rest) = prefixes.into_iter().find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix.as_bytes())?)))?;
+    let prefixes = [
+        (1, "user."),
+        (2, "system.posix_acl_access"),
+        (3, "system.posix_acl_default"),
+        (4, "trusted."),
+        (6, "security."),
+    ];
+    let (index, rest) =
+        prefixes.into_iter().find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix.as_bytes())?)))?;
     let lengths = [[u8::try_from(rest.len()).ok()?, index], u16::try_from(value.len()).ok()?.to_le_bytes()];
     let mut entry = [lengths.as_flattened(), rest, value].concat();
     entry.resize(entry.len().next_multiple_of(4), 0);
@@ -44,7 +51,8 @@ impl<'f> Writer<'f> {
     /// Moves on to the start of a block, and returns its number.
     pub fn next_block(&mut self) -> io::Result<u32> {
         self.buffer.resize(self.buffer.len().next_multiple_of(BLOCK), 0);
-        u32::try_from((self.flushed + self.buffer.len() as u64) / BLOCK as u64).map_err(|_| io::ErrorKind::FileTooLarge.into())
+        u32::try_from((self.flushed + self.buffer.len() as u64) / BLOCK as u64)
+            .map_err(|_| io::ErrorKind::FileTooLarge.into())
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -64,7 +72,14 @@ impl<'f> Writer<'f> {
         }
         // Starting the write-back now shortens the final sync.
         // SAFETY: the call takes no pointer.
-        unsafe { libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(self.file), self.flushed as i64, done as i64, libc::SYNC_FILE_RANGE_WRITE) };
+        unsafe {
+            libc::sync_file_range(
+                std::os::fd::AsRawFd::as_raw_fd(self.file),
+                self.flushed as i64,
+                done as i64,
+                libc::SYNC_FILE_RANGE_WRITE,
+            )
+        };
         self.buffer.drain(..done);
         self.flushed += done as u64;
         Ok(())
@@ -82,7 +97,8 @@ impl<'f> Writer<'f> {
     pub fn finish(mut self, tree: &Tree, uuid: [u8; 16]) -> io::Result<()> {
         // Breadth first, with each node's parent. The root comes first because its number must fit 16 bits,
         // and is not zero because `readdir` skips that.
-        let (mut order, mut numbers, mut links) = (vec![(ROOT, ROOT)], vec![0; tree.nodes.len()], vec![0_u32; tree.nodes.len()]);
+        let (mut order, mut numbers, mut links) =
+            (vec![(ROOT, ROOT)], vec![0; tree.nodes.len()], vec![0_u32; tree.nodes.len()]);
         let mut slot = INODE / SLOT;
         links[ROOT] = 1;
         for position in 0.. {
@@ -106,7 +122,10 @@ impl<'f> Writer<'f> {
                     let entries = entries.iter().map(|(name, entry)| (&**name, entry.node));
                     let mut entries: Vec<_> = entries.chain([(&b"."[..], node), (b"..", parent)]).collect();
                     entries.sort();
-                    (self.next_block()?, self.write_folder(&entries, |node| (numbers[node], tree.nodes[node].meta.mode))?)
+                    (
+                        self.next_block()?,
+                        self.write_folder(&entries, |node| (numbers[node], tree.nodes[node].meta.mode))?,
+                    )
                 }
             });
         }
@@ -127,7 +146,8 @@ impl<'f> Writer<'f> {
         }
         let blocks = self.next_block()?;
         self.flush()?;
-        let mut superblock = [0xe0f5_e1e2_u32, 0, 0, BLOCK.ilog2() | (numbers[ROOT] as u32) << 16].map(u32::to_le_bytes).concat();
+        let mut superblock =
+            [0xe0f5_e1e2_u32, 0, 0, BLOCK.ilog2() | (numbers[ROOT] as u32) << 16].map(u32::to_le_bytes).concat();
         superblock.extend([order.len() as u64, 0].map(u64::to_le_bytes).as_flattened());
         superblock.extend([0, blocks, inodes, 0].map(u32::to_le_bytes).as_flattened());
         superblock.extend(uuid);
@@ -136,7 +156,11 @@ impl<'f> Writer<'f> {
     }
 
     /// Each block holds its entries' records and then their names. Returns the folder's size.
-    fn write_folder(&mut self, mut entries: &[(&[u8], usize)], describe: impl Fn(usize) -> (u64, u32)) -> io::Result<u64> {
+    fn write_folder(
+        &mut self,
+        mut entries: &[(&[u8], usize)],
+        describe: impl Fn(usize) -> (u64, u32),
+    ) -> io::Result<u64> {
         let mut size = 0_u64;
         while !entries.is_empty() {
             let mut used = 0;
@@ -148,10 +172,20 @@ impl<'f> Writer<'f> {
             let (mut records, mut names) = (Vec::new(), Vec::new());
             for (name, node) in these {
                 let (number, mode) = describe(*node);
-                let kinds = [libc::S_IFREG, libc::S_IFDIR, libc::S_IFCHR, libc::S_IFBLK, libc::S_IFIFO, libc::S_IFSOCK, libc::S_IFLNK];
+                let kinds = [
+                    libc::S_IFREG,
+                    libc::S_IFDIR,
+                    libc::S_IFCHR,
+                    libc::S_IFBLK,
+                    libc::S_IFIFO,
+                    libc::S_IFSOCK,
+                    libc::S_IFLNK,
+                ];
                 let kind = kinds.iter().position(|kind| *kind == mode & libc::S_IFMT).map_or(0, |index| index + 1);
                 records.extend(number.to_le_bytes());
-                records.extend([these.len() * DIRENT + names.len(), kind].map(|value| (value as u16).to_le_bytes()).as_flattened());
+                records.extend(
+                    [these.len() * DIRENT + names.len(), kind].map(|value| (value as u16).to_le_bytes()).as_flattened(),
+                );
                 names.extend(*name);
             }
             records.append(&mut names);
@@ -164,5 +198,9 @@ impl<'f> Writer<'f> {
 }
 
 fn inode_len(node: &Node) -> usize {
-    if node.meta.xattrs.is_empty() { INODE } else { (INODE + XATTR_HEADER + node.meta.xattrs.len()).next_multiple_of(SLOT) }
+    if node.meta.xattrs.is_empty() {
+        INODE
+    } else {
+        (INODE + XATTR_HEADER + node.meta.xattrs.len()).next_multiple_of(SLOT)
+    }
 }

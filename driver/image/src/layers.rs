@@ -34,14 +34,25 @@ impl<'f> Builder<'f> {
     /// `max_bytes` limits what the layers unpack to.
     pub fn new(disk: &'f File, max_bytes: u64) -> Self {
         let (bytes_left, metadata_left) = (max_bytes.into(), MAX_METADATA.into());
-        Self { tree: Tree::default(), writer: Writer::new(disk), max_bytes, bytes_left, metadata_left, chunk: vec![0; 256 << 10] }
+        Self {
+            tree: Tree::default(),
+            writer: Writer::new(disk),
+            max_bytes,
+            bytes_left,
+            metadata_left,
+            chunk: vec![0; 256 << 10],
+        }
     }
 
     /// Applies one uncompressed layer, and reads it to its end.
     pub fn add(&mut self, layer: impl Read) -> Result<(), Error> {
         self.tree.layer += 1;
         let allowance = Cell::new(MAX_HEADERS);
-        let meter = |bytes: &[u8]| spend(&allowance, bytes.len() as u64).then_some(()).ok_or_else(|| io::Error::other("an entry's headers exceed 1 MiB"));
+        let meter = |bytes: &[u8]| {
+            spend(&allowance, bytes.len() as u64)
+                .then_some(())
+                .ok_or_else(|| io::Error::other("an entry's headers exceed 1 MiB"))
+        };
         let mut archive = tar::Archive::new(Watched(layer, meter));
         for entry in archive.entries().map_err(Error::Layer)? {
             let mut entry = entry.map_err(Error::Layer)?;
@@ -57,7 +68,8 @@ impl<'f> Builder<'f> {
     /// The text of a small file in the tree so far; empty if there is none.
     pub fn text(&mut self, path: &str) -> Result<String, Error> {
         let node = self.tree.walk(&names(path.as_bytes()), false).ok().flatten();
-        let Some(&Content::File { block, size: size @ ..=0x4_0000 }) = node.map(|node| &self.tree.nodes[node].content) else {
+        let Some(&Content::File { block, size: size @ ..=0x4_0000 }) = node.map(|node| &self.tree.nodes[node].content)
+        else {
             return Ok(String::new());
         };
         Ok(String::from_utf8_lossy(&self.writer.read_back(block, size as usize).map_err(Error::Write)?).into())
@@ -89,7 +101,9 @@ impl<'f> Builder<'f> {
             self.tree.nodes[ROOT].meta = Meta { mode: meta.mode | libc::S_IFDIR, ..meta };
             return Ok(());
         };
-        if self.tree.nodes.len() > MAX_ENTRIES || !spend(&self.metadata_left, (64 + name.len() + target.len() + meta.xattrs.len()) as u64) {
+        if self.tree.nodes.len() > MAX_ENTRIES
+            || !spend(&self.metadata_left, (64 + name.len() + target.len() + meta.xattrs.len()) as u64)
+        {
             return Err(Error::TooManyEntries);
         }
         // AUFS kept its own bookkeeping in folders with such names.
@@ -98,12 +112,16 @@ impl<'f> Builder<'f> {
         }
         if let Some(hidden) = name.strip_prefix(b".wh.") {
             let opaque = hidden == b".wh..opq";
-            self.tree.walk(way, opaque)?.into_iter().for_each(|folder| self.tree.hide(folder, (!opaque).then_some(hidden)));
+            self.tree
+                .walk(way, opaque)?
+                .into_iter()
+                .for_each(|folder| self.tree.hide(folder, (!opaque).then_some(hidden)));
             return Ok(());
         }
         let folder = self.tree.walk(way, true)?.unwrap_or(ROOT);
         let device = || {
-            let (major, minor) = (entry.header().device_major()?.unwrap_or(0), entry.header().device_minor()?.unwrap_or(0));
+            let (major, minor) =
+                (entry.header().device_major()?.unwrap_or(0), entry.header().device_minor()?.unwrap_or(0));
             Ok(Content::Special(minor & 0xff | (major & 0xfff) << 8 | (minor & 0xf_ff00) << 12))
         };
         let (type_bits, content) = match kind {
@@ -127,7 +145,9 @@ impl<'f> Builder<'f> {
         let folder = self.tree.walk(&path[..path.len().saturating_sub(1)], false)?;
         let node = folder.zip(path.last()).and_then(|(folder, name)| self.tree.child(folder, name));
         let file = node.filter(|node| self.tree.entries(*node).is_none());
-        file.ok_or_else(|| malformed(format!("a hard link leads to {:?}, which is no file", String::from_utf8_lossy(target))))
+        file.ok_or_else(|| {
+            malformed(format!("a hard link leads to {:?}, which is no file", String::from_utf8_lossy(target)))
+        })
     }
 
     fn write_file(&mut self, entry: &mut tar::Entry<impl Read>, extensions: &Extensions) -> Result<Content, Error> {
@@ -171,7 +191,8 @@ fn number<T: std::str::FromStr>(extensions: &Extensions, key: &str) -> Option<T>
 }
 
 fn meta(header: &tar::Header, extensions: &Extensions) -> Result<Meta, Error> {
-    let mut xattrs: Vec<_> = extensions.iter().filter_map(|(key, value)| erofs::xattr(key.strip_prefix(b"SCHILY.xattr.")?, value)).collect();
+    let mut xattrs: Vec<_> =
+        extensions.iter().filter_map(|(key, value)| erofs::xattr(key.strip_prefix(b"SCHILY.xattr.")?, value)).collect();
     xattrs.sort();
     let xattrs = Some(xattrs.concat()).filter(|all| all.len() <= MAX_XATTRS);
     let precise = number::<String>(extensions, "mtime").and_then(|text| {
@@ -192,7 +213,9 @@ fn meta(header: &tar::Header, extensions: &Extensions) -> Result<Meta, Error> {
 /// Offsets and lengths in turn. GNU's format 0.1 has them in a record, and 1.0 in lines before the data.
 fn sparse_map(entry: &mut impl Read, extensions: &Extensions) -> Result<Vec<u64>, Error> {
     let bad = || malformed("a sparse file's map is unreadable");
-    let numbers = |text: &[u8], separator| String::from_utf8_lossy(text).split(separator).map_while(|word| word.parse().ok()).collect::<Vec<u64>>();
+    let numbers = |text: &[u8], separator| {
+        String::from_utf8_lossy(text).split(separator).map_while(|word| word.parse().ok()).collect::<Vec<u64>>()
+    };
     if let Some(map) = extensions.get(&b"GNU.sparse.map"[..]) {
         return Ok(numbers(map, ','));
     }

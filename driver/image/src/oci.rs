@@ -40,7 +40,9 @@ impl TryFrom<String> for Digest {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        let valid = text.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let valid = text
+            .strip_prefix("sha256:")
+            .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
         if valid { Ok(Self(text.to_ascii_lowercase())) } else { Err("a digest is no SHA-256") }
     }
 }
@@ -149,25 +151,41 @@ impl Plan {
         let diff_ids = file.rootfs.diff_ids.unwrap_or_default();
         let (expected, layers) = (diff_ids.len(), layers(diff_ids));
         if layers.len() > MAX_LAYERS || layers.len() != expected {
-            return Err(malformed(format!("it has {} layers and its configuration lists {expected}; at most {MAX_LAYERS} are read", layers.len())));
+            return Err(malformed(format!(
+                "it has {} layers and its configuration lists {expected}; at most {MAX_LAYERS} are read",
+                layers.len()
+            )));
         }
         Ok(Self { id: Digest::of(config), config: file.config.unwrap_or_default(), layers })
     }
 
     /// Follows indexes down to this platform's image. `fetch` is told whether it is asked for a manifest.
-    pub fn resolve(mut manifest: Manifest, fetch: impl Fn(&Digest, bool) -> Result<Vec<u8>, Error>) -> Result<Self, Error> {
-        let checked = |digest: &Digest, is_manifest| fetch(digest, is_manifest).and_then(|bytes| digest.check(&Digest::of(&bytes)).map(|()| bytes));
+    pub fn resolve(
+        mut manifest: Manifest,
+        fetch: impl Fn(&Digest, bool) -> Result<Vec<u8>, Error>,
+    ) -> Result<Self, Error> {
+        let checked = |digest: &Digest, is_manifest| {
+            fetch(digest, is_manifest).and_then(|bytes| digest.check(&Digest::of(&bytes)).map(|()| bytes))
+        };
         for _ in 0..4 {
             let Some(entries) = manifest.manifests else {
-                let config = manifest.config.ok_or_else(|| malformed("its manifest has no configuration (schema 1 is not read)"))?;
-                let layers = manifest.layers.into_iter().flatten().map(|layer| Layer { digest: layer.digest, size: layer.size, path: None });
+                let config = manifest
+                    .config
+                    .ok_or_else(|| malformed("its manifest has no configuration (schema 1 is not read)"))?;
+                let layers = manifest.layers.into_iter().flatten().map(|layer| Layer {
+                    digest: layer.digest,
+                    size: layer.size,
+                    path: None,
+                });
                 return Self::new(&checked(&config.digest, false)?, |_| layers.collect());
             };
             // Attestations claim the platform unknown/unknown. The plainest variant runs everywhere.
             let ours = entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
             let Some(entry) = ours.min_by_key(|entry| entry.platform.as_ref().map(|platform| &platform.variant)) else {
                 let names = entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::name);
-                return Err(Error::Platform(names.filter(|name| name != "unknown/unknown").take(16).collect::<Vec<_>>().join(", ")));
+                return Err(Error::Platform(
+                    names.filter(|name| name != "unknown/unknown").take(16).collect::<Vec<_>>().join(", "),
+                ));
             };
             manifest = parse(&checked(&entry.digest, true)?)?;
         }

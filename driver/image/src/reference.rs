@@ -12,7 +12,10 @@ pub enum Source {
     /// A stored name, or failing that a registry's.
     Named(Reference),
     /// An OCI layout, or an archive by OCI's or Docker's rules; `tag` picks one of several images in it.
-    Local { path: PathBuf, tag: Option<String> },
+    Local {
+        path: PathBuf,
+        tag: Option<String>,
+    },
     /// An image of the local Docker or Podman engine.
     Engine(Reference),
 }
@@ -27,7 +30,10 @@ impl FromStr for Source {
             Some(("oci" | "oci-archive" | "docker-archive", rest)) => {
                 let split = rest.split_once(':').filter(|_| !std::path::Path::new(rest).exists());
                 let (path, tag) = split.map_or((rest, None), |(path, tag)| (path, Some(tag.into())));
-                Self::Local { path: std::path::absolute(path).map_err(|_| Error::Name(text.into(), "it names no file"))?, tag }
+                Self::Local {
+                    path: std::path::absolute(path).map_err(|_| Error::Name(text.into(), "it names no file"))?,
+                    tag,
+                }
             }
             _ => Self::Named(text.strip_prefix("docker://").unwrap_or(text).parse()?),
         })
@@ -63,7 +69,9 @@ impl FromStr for Reference {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let bad = |why| Error::Name(shortened(text), why);
-        let made_of = |text: &str, extra: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
+        let made_of = |text: &str, extra: &str| {
+            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
+        };
         let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
         let digest = digest.map(|digest| Digest::try_from(digest.to_owned())).transpose();
         let digest = digest.map_err(|_| bad("a digest is sha256: and 64 hexadecimal digits"))?;
@@ -94,7 +102,9 @@ impl fmt::Display for Reference {
     /// The shortest spelling.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.registry.as_str() {
-            HUB => f.write_str(self.repository.strip_prefix("library/").filter(|name| !name.contains('/')).unwrap_or(&self.repository))?,
+            HUB => f.write_str(
+                self.repository.strip_prefix("library/").filter(|name| !name.contains('/')).unwrap_or(&self.repository),
+            )?,
             registry => write!(f, "{registry}/{}", self.repository)?,
         }
         match &self.digest {

@@ -31,7 +31,10 @@ pub struct Entry {
 #[derive(Debug)]
 pub enum Content {
     Folder(BTreeMap<Name, Entry>),
-    File { block: u32, size: u64 },
+    File {
+        block: u32,
+        size: u64,
+    },
     Symlink(Name),
     /// A device with its number, or a FIFO.
     Special(u32),
@@ -114,7 +117,10 @@ impl Tree {
 
     /// A folder over a folder keeps its contents. Anything else replaces what was there.
     pub fn add(&mut self, folder: usize, name: &[u8], node: Node) -> Result<usize, Error> {
-        match self.child(folder, name).filter(|old| self.entries(*old).is_some() && matches!(node.content, Content::Folder(_))) {
+        match self
+            .child(folder, name)
+            .filter(|old| self.entries(*old).is_some() && matches!(node.content, Content::Folder(_)))
+        {
             Some(old) => {
                 self.nodes[old].meta = node.meta;
                 self.link(folder, name, old)

@@ -279,6 +279,9 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<SnapshotsAction>,
     },
+    /// Be the `vm` compute driver of an OpenShell gateway
+    #[command(version, after_help = example!("serve --install"))]
+    Serve(Box<crate::gateway::ServeArgs>),
     /// Check this host, and say how to fix what it lacks
     #[command(after_help = example!("doctor"))]
     Doctor,

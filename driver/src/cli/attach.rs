@@ -26,14 +26,20 @@ const CONFIRMATION: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// Signals and a closed output are passed on.
-    Controls { input: bool },
+    Controls {
+        input: bool,
+    },
     Watches,
 }
 
 pub async fn to(berth: &Berth, target: &Target, view: View, controls: bool) -> Result<u8> {
     let sandbox = berth.open(&target.sandbox)?;
     let process = sandbox.attach(&target.id, view).await?;
-    let role = if controls { Role::Controls { input: matches!(view, View::Follow { input: true, .. }) } } else { Role::Watches };
+    let role = if controls {
+        Role::Controls { input: matches!(view, View::Follow { input: true, .. }) }
+    } else {
+        Role::Watches
+    };
     Ok(follow(&sandbox, process, role).await?.unwrap_or(0))
 }
 
@@ -70,7 +76,11 @@ pub async fn follow_with(signals: Signals, mut process: Process, role: Role) -> 
         };
         match event {
             ProcessEvent::Output(stream, data) if !closed.contains(&stream) => {
-                match if stream == Stream::Stdout { write_all(io::stdout().as_fd(), &data) } else { write_all(io::stderr().as_fd(), &data) } {
+                match if stream == Stream::Stdout {
+                    write_all(io::stdout().as_fd(), &data)
+                } else {
+                    write_all(io::stderr().as_fd(), &data)
+                } {
                     Err(Errno::EPIPE) if role != Role::Watches => {
                         closed.push(stream);
                         remote.close_output(stream);
@@ -92,7 +102,11 @@ pub async fn follow_with(signals: Signals, mut process: Process, role: Role) -> 
 }
 
 /// Another program may have made a stream that it shares with us non-blocking.
-fn patiently(fd: BorrowedFd<'_>, ready: PollFlags, mut operation: impl FnMut() -> nix::Result<usize>) -> nix::Result<usize> {
+fn patiently(
+    fd: BorrowedFd<'_>,
+    ready: PollFlags,
+    mut operation: impl FnMut() -> nix::Result<usize>,
+) -> nix::Result<usize> {
     loop {
         match operation() {
             Err(Errno::EAGAIN | Errno::EINTR) => _ = poll(&mut [PollFd::new(fd, ready)], PollTimeout::NONE),
@@ -133,7 +147,8 @@ pub struct Signals {
 impl Signals {
     /// A signal that comes before the process is known waits for that.
     pub fn catch(sandbox: &Sandbox) -> Result<Self> {
-        let caught: SigSet = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGWINCH].into_iter().collect();
+        let caught: SigSet =
+            [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGWINCH].into_iter().collect();
         caught.thread_block()?;
         let (signals, sandbox) = (Self::default(), sandbox.clone());
         let (target, unconfirmed) = (signals.target.clone(), Arc::new(Mutex::new(())));
@@ -151,10 +166,17 @@ impl Signals {
     }
 }
 
-fn pass_on(sandbox: &Sandbox, target: &OnceLock<(ProcessId, Remote)>, signal: Signal, unconfirmed: &Mutex<()>) -> Result<()> {
+fn pass_on(
+    sandbox: &Sandbox,
+    target: &OnceLock<(ProcessId, Remote)>,
+    signal: Signal,
+    unconfirmed: &Mutex<()>,
+) -> Result<()> {
     let Some(_one_at_a_time) = unconfirmed.try_lock_for(CONFIRMATION) else {
         terminal::restore();
-        let resume = target.get().map_or("`berth procs` shows whether it started".into(), |(id, _)| format!("resume with `berth attach {}/{id}`", sandbox.name()));
+        let resume = target.get().map_or("`berth procs` shows whether it started".into(), |(id, _)| {
+            format!("resume with `berth attach {}/{id}`", sandbox.name())
+        });
         notice(format_args!("the guest does not answer, so the process was not signalled; {resume}"));
         std::process::exit(FAILED.into());
     };

@@ -29,7 +29,11 @@ pub struct Bars {
 impl Progress for Bars {
     fn layer(&self, stage: &'static str, digest: &Digest, done: u64, total: u64) {
         let mut layers = self.layers.lock();
-        let add = || self.all.get_or_init(MultiProgress::new).add(bar("{prefix} {msg:11} {wide_bar} {bytes}/{total_bytes}").with_prefix(digest.hex()[..12].to_owned()));
+        let add = || {
+            self.all.get_or_init(MultiProgress::new).add(
+                bar("{prefix} {msg:11} {wide_bar} {bytes}/{total_bytes}").with_prefix(digest.hex()[..12].to_owned()),
+            )
+        };
         let bar = layers.entry(digest.clone()).or_insert_with(add);
         if bar.message() != stage {
             bar.set_length(total);

@@ -12,7 +12,10 @@ use super::{notice, say};
 /// JSON escapes the other control characters by itself.
 pub fn json(value: &impl Serialize, pretty: bool) -> Result<()> {
     let text = if pretty { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) }?;
-    say(text.chars().map(|c| if c.is_control() && c > '~' { format!("\\u{:04x}", c as u32) } else { c.into() }).collect::<String>())
+    say(text
+        .chars()
+        .map(|c| if c.is_control() && c > '~' { format!("\\u{:04x}", c as u32) } else { c.into() })
+        .collect::<String>())
 }
 
 /// A value as JSON spells it, without quotes; `-` for nothing.
@@ -26,19 +29,31 @@ fn word(value: impl Serialize) -> String {
 
 fn table<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Result<()> {
     let rows: Vec<_> = rows.map(|row| row.map(|cell| plain(&cell))).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(256));
-    rows.iter().try_for_each(|row| say(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end()))
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(256));
+    rows.iter().try_for_each(|row| {
+        say(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end())
+    })
 }
 
-fn list<T: Serialize, const N: usize>(items: &[T], as_json: bool, header: [&str; N], row: impl Fn(&T) -> [String; N]) -> Result<()> {
+fn list<T: Serialize, const N: usize>(
+    items: &[T],
+    as_json: bool,
+    header: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+) -> Result<()> {
     if as_json { json(&items, true) } else { table([header.map(Into::into)].into_iter().chain(items.iter().map(row))) }
 }
 
 pub fn object(value: &impl Serialize, as_json: bool) -> Result<()> {
     fn rows(name: String, value: Value) -> Vec<[String; 2]> {
         match value {
-            Value::Object(fields) => fields.into_iter().flat_map(|(key, value)| rows(format!("{name}.{key}"), value)).collect(),
-            Value::Number(number) if name.ends_with("_bytes") => vec![[name[1..].into(), HumanBytes(number.as_u64().unwrap_or(0)).to_string()]],
+            Value::Object(fields) => {
+                fields.into_iter().flat_map(|(key, value)| rows(format!("{name}.{key}"), value)).collect()
+            }
+            Value::Number(number) if name.ends_with("_bytes") => {
+                vec![[name[1..].into(), HumanBytes(number.as_u64().unwrap_or(0)).to_string()]]
+            }
             other => vec![[name[1..].into(), word(other)]],
         }
     }
@@ -50,7 +65,14 @@ pub async fn sandboxes(berth: &Berth, all: bool, as_json: bool) -> Result<()> {
     let shown: Vec<_> = readable.filter(|info| all || !info.state.has_ended()).collect();
     list(&shown, as_json, ["NAME", "STATE", "IMAGE", "ENGINE", "PORTS", "REASON"], |info| {
         let ports: Vec<_> = info.ports.iter().map(|port| format!("{}->{}", port.host, port.guest)).collect();
-        [word(&info.name), word(info.state), info.image.clone(), word(info.engine), ports.join(","), info.reason.clone().unwrap_or_default()]
+        [
+            word(&info.name),
+            word(info.state),
+            info.image.clone(),
+            word(info.engine),
+            ports.join(","),
+            info.reason.clone().unwrap_or_default(),
+        ]
     })
 }
 
@@ -66,13 +88,27 @@ fn outcome(process: &ProcessInfo) -> String {
 
 pub async fn processes(sandbox: &Sandbox, as_json: bool) -> Result<()> {
     list(&sandbox.processes().await?, as_json, ["ID", "PID", "STATE", "STDOUT", "STDERR", "COMMAND"], |process| {
-        [word(&process.id), word(process.pid), outcome(process), word(process.stdout_bytes), word(process.stderr_bytes), process.command.join(" ")]
+        [
+            word(&process.id),
+            word(process.pid),
+            outcome(process),
+            word(process.stdout_bytes),
+            word(process.stderr_bytes),
+            process.command.join(" "),
+        ]
     })
 }
 
 fn subject(channel: &ChannelInfo) -> String {
-    let (process, parent) = (channel.process.as_ref().map(word), channel.parent.as_ref().map(|parent| format!("in {parent}")));
-    let parts = [process, channel.name.clone(), channel.target.clone(), parent, channel.rule.as_ref().map(|rule| format!("[{rule}]"))];
+    let (process, parent) =
+        (channel.process.as_ref().map(word), channel.parent.as_ref().map(|parent| format!("in {parent}")));
+    let parts = [
+        process,
+        channel.name.clone(),
+        channel.target.clone(),
+        parent,
+        channel.rule.as_ref().map(|rule| format!("[{rule}]")),
+    ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
@@ -81,23 +117,47 @@ fn reason(channel: &ChannelInfo) -> String {
 }
 
 pub async fn channels(sandbox: &Sandbox, all: bool, as_json: bool) -> Result<()> {
-    list(&sandbox.channels(all).await?, as_json, ["ID", "KIND", "TO", "STATE", "IN", "OUT", "CLOSED AT", "BY", "REASON"], |channel| {
-        let ChannelInfo { id, kind, state, bytes_in, bytes_out, closed_at, closed_by, .. } = channel;
-        [word(id), word(kind), subject(channel), word(state), word(bytes_in), word(bytes_out), word(closed_at), word(closed_by), reason(channel)]
-    })
+    list(
+        &sandbox.channels(all).await?,
+        as_json,
+        ["ID", "KIND", "TO", "STATE", "IN", "OUT", "CLOSED AT", "BY", "REASON"],
+        |channel| {
+            let ChannelInfo { id, kind, state, bytes_in, bytes_out, closed_at, closed_by, .. } = channel;
+            [
+                word(id),
+                word(kind),
+                subject(channel),
+                word(state),
+                word(bytes_in),
+                word(bytes_out),
+                word(closed_at),
+                word(closed_by),
+                reason(channel),
+            ]
+        },
+    )
 }
 
 pub async fn events(sandbox: &Sandbox, follow: bool, as_json: bool) -> Result<()> {
     let mut events = sandbox.events(follow).await?;
     while let Some(event) = events.next().await? {
-        let name = |channel: &ChannelInfo| format!("channel {} ({})", channel.id, format!("{} {}", word(channel.kind), subject(channel)).trim_end());
+        let name = |channel: &ChannelInfo| {
+            format!("channel {} ({})", channel.id, format!("{} {}", word(channel.kind), subject(channel)).trim_end())
+        };
         let line = match &event.what {
             Happening::Sandbox { generation, state, reason: None } => format!("generation {generation} is {state}"),
-            Happening::Sandbox { generation, state, reason: Some(reason) } => format!("generation {generation} is {state}: {reason}"),
+            Happening::Sandbox { generation, state, reason: Some(reason) } => {
+                format!("generation {generation} is {state}: {reason}")
+            }
             Happening::ChannelOpened(channel) => format!("{} opened", name(channel)),
             Happening::ChannelClosed(channel) => {
                 let ChannelInfo { closed_by, bytes_in, bytes_out, .. } = channel;
-                format!("{} closed by the {} after {bytes_in} bytes in and {bytes_out} out: {}", name(channel), word(closed_by), reason(channel))
+                format!(
+                    "{} closed by the {} after {bytes_in} bytes in and {bytes_out} out: {}",
+                    name(channel),
+                    word(closed_by),
+                    reason(channel)
+                )
             }
             Happening::ProcessEnded(process) => format!("process {}: {}", process.id, outcome(process)),
             other => word(other),
@@ -122,6 +182,12 @@ pub fn images(berth: &Berth, as_json: bool) -> Result<()> {
 
 pub fn snapshots(berth: &Berth, as_json: bool) -> Result<()> {
     list(&berth.snapshots()?, as_json, ["NAME", "SANDBOX", "IMAGE", "SIZE", "CREATED"], |snapshot| {
-        [word(&snapshot.name), word(&snapshot.sandbox), snapshot.image.clone(), HumanBytes(snapshot.size_bytes).to_string(), snapshot.created_at.clone()]
+        [
+            word(&snapshot.name),
+            word(&snapshot.sandbox),
+            snapshot.image.clone(),
+            HumanBytes(snapshot.size_bytes).to_string(),
+            snapshot.created_at.clone(),
+        ]
     })
 }

@@ -27,6 +27,10 @@ use self::args::{Cli, Command, SnapshotsAction};
 const FAILED: u8 = 125;
 
 pub fn main(arguments: Vec<OsString>) -> ExitCode {
+    if let Some(why) = crate::gateway::refuse_newer(&arguments) {
+        notice(why);
+        return ExitCode::from(FAILED);
+    }
     let command = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli.command,
         Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -108,11 +112,17 @@ async fn dispatch(berth: &Berth, command: Command) -> Result<u8> {
         Command::Kill { signal, process } => berth.open(&process.sandbox)?.signal(&process.id, signal).await?,
         Command::Ps { all, format } => listing::sandboxes(berth, all, format.json).await?,
         Command::Procs { format, sandbox } => listing::processes(&berth.open(&sandbox)?, format.json).await?,
-        Command::Channels { all, format, sandbox } => listing::channels(&berth.open(&sandbox)?, all, format.json).await?,
+        Command::Channels { all, format, sandbox } => {
+            listing::channels(&berth.open(&sandbox)?, all, format.json).await?
+        }
         Command::Inspect { format, sandbox } => listing::object(&berth.open(&sandbox)?.info().await?, format.json)?,
-        Command::Events { follow, format, sandbox } => listing::events(&berth.open(&sandbox)?, follow, format.json).await?,
+        Command::Events { follow, format, sandbox } => {
+            listing::events(&berth.open(&sandbox)?, follow, format.json).await?
+        }
         Command::Stats { format, sandbox } => listing::object(&berth.open(&sandbox)?.stats().await?, format.json)?,
-        Command::Stop { time, sandboxes } => return each(&sandboxes, async |name| berth.stop(name, Duration::from_secs(time.into())).await).await,
+        Command::Stop { time, sandboxes } => {
+            return each(&sandboxes, async |name| berth.stop(name, Duration::from_secs(time.into())).await).await;
+        }
         Command::Start { sandboxes } => return each(&sandboxes, async |name| berth.start(name).await.map(drop)).await,
         Command::Rm { force, sandboxes } => {
             let remove = async |name: &Name| match berth.remove(name, force).await {
@@ -125,16 +135,24 @@ async fn dispatch(berth: &Berth, command: Command) -> Result<u8> {
         Command::Resume { sandboxes } => return each(&sandboxes, async |name| berth.open(name)?.resume().await).await,
         Command::Ssh { user, tty, sandbox, command } => transfer::ssh(berth, &sandbox, user, tty, &command).await?,
         Command::SshConfig { install } => transfer::ssh_config(berth, install)?,
-        Command::SshProxy { home, host } => transfer::ssh_proxy(&Berth::new(Settings { home, ..berth.settings().clone() }), &host).await?,
+        Command::SshProxy { home, host } => {
+            transfer::ssh_proxy(&Berth::new(Settings { home, ..berth.settings().clone() }), &host).await?
+        }
         Command::Cp { source, destination } => transfer::copy(berth, &source, &destination).await?,
         Command::Forward { sandbox, port } => {
             let forward = berth.open(&sandbox)?.forward(port).await?;
             say(forward.address)?;
             bail!("stopped forwarding to {sandbox} ({}); start it, and forward again", forward.closed().await);
         }
-        Command::Pull { image } => say(text::plain(&berth.images().pull(&image, &images::Bars::default())?.record.name))?,
+        Command::Pull { image } => {
+            say(text::plain(&berth.images().pull(&image, &images::Bars::default())?.record.name))?
+        }
         Command::Load { file } => {
-            berth.images().load(&file, &images::Bars::default())?.iter().try_for_each(|image| say(&image.record.name))?;
+            berth
+                .images()
+                .load(&file, &images::Bars::default())?
+                .iter()
+                .try_for_each(|image| say(&image.record.name))?;
         }
         Command::Images { format } => listing::images(berth, format.json)?,
         Command::Rmi { images } => {
@@ -148,9 +166,14 @@ async fn dispatch(berth: &Berth, command: Command) -> Result<u8> {
             say(name)?;
         }
         Command::Restore { name, sandbox } => say(berth.restore(&name, &sandbox).await?.name())?,
-        Command::Fork { sandbox, new } => berth.fork(&berth.open(&sandbox)?, &new).await?.iter().try_for_each(|fork| say(fork.name()))?,
+        Command::Fork { sandbox, new } => {
+            berth.fork(&berth.open(&sandbox)?, &new).await?.iter().try_for_each(|fork| say(fork.name()))?
+        }
         Command::Snapshots { action: None, format } => listing::snapshots(berth, format.json)?,
-        Command::Snapshots { action: Some(SnapshotsAction::Rm { names }), .. } => return each(&names, async |name| berth.remove_snapshot(name)).await,
+        Command::Snapshots { action: Some(SnapshotsAction::Rm { names }), .. } => {
+            return each(&names, async |name| berth.remove_snapshot(name)).await;
+        }
+        Command::Serve(arguments) => crate::gateway::serve(berth, *arguments).await?,
         Command::Doctor => return doctor::run(berth),
         Command::Smoke(arguments) => return smoke::run(berth, arguments).await,
         Command::Setup { source, force } => images::build_kernel(berth, source.as_deref(), force)?,

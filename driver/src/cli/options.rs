@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berth::image::Source;
-use berth::{Berth, EngineChoice, Name, Network, OnDisconnect, Options, Port, ProcessId, ProcessSpec, Rule, Volume, text};
+use berth::{
+    Berth, EngineChoice, Name, Network, OnDisconnect, Options, Port, ProcessId, ProcessSpec, Rule, Volume, text,
+};
 use clap::Args;
 
 use super::terminal;
@@ -78,10 +80,14 @@ impl Shape {
         let defaults = berth.options();
         let network = match (self.net, self.allow) {
             (net, allow) if allow.is_empty() => net.unwrap_or(defaults.network.clone()),
-            (Some(Network { public: false, .. }), _) => bail!("--net none reaches nothing, so it cannot go with --allow; drop one of them"),
+            (Some(Network { public: false, .. }), _) => {
+                bail!("--net none reaches nothing, so it cannot go with --allow; drop one of them")
+            }
             (_, allow) => Network::only(allow),
         };
-        let label = |text: &String| text.split_once('=').map_or((text.clone(), String::new()), |(key, value)| (key.into(), value.into()));
+        let label = |text: &String| {
+            text.split_once('=').map_or((text.clone(), String::new()), |(key, value)| (key.into(), value.into()))
+        };
         let options = Options {
             name,
             cpus: self.cpus.unwrap_or(defaults.cpus),
@@ -106,7 +112,10 @@ impl Shape {
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.or(humantime::parse_duration(text).ok()).filter(|time| !time.is_zero()).ok_or("write a time such as 30s or 5m")
+    seconds
+        .or(humantime::parse_duration(text).ok())
+        .filter(|time| !time.is_zero())
+        .ok_or("write a time such as 30s or 5m")
 }
 
 fn on_disconnect(text: &str) -> Result<OnDisconnect, &'static str> {

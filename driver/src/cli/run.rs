@@ -46,7 +46,8 @@ pub async fn run(berth: &Berth, arguments: Box<RunArgs>) -> Result<u8> {
     if attachment.detach {
         return say(berth.create(&image, options).await?.name()).map(|()| 0);
     }
-    let on_disconnect = attachment.on_disconnect.unwrap_or(if auto_remove { OnDisconnect::Kill } else { OnDisconnect::Keep });
+    let on_disconnect =
+        attachment.on_disconnect.unwrap_or(if auto_remove { OnDisconnect::Kill } else { OnDisconnect::Keep });
     let (sandbox, process) = berth.run(&image, options, on_disconnect).await?;
     let status = attach::follow(&sandbox, process, Role::Controls { input: attachment.interactive }).await?;
     if status.is_some() {
@@ -61,7 +62,12 @@ pub async fn exec(berth: &Berth, ExecArgs { id, attachment, context, words }: Ex
         bail!("there is no command to run; give one after the sandbox's name");
     }
     let sandbox = berth.open(&name.parse()?)?;
-    let spec = ProcessSpec { env: context.variables()?, workdir: context.workdir, user: context.user, ..attachment.spec(argv) };
+    let spec = ProcessSpec {
+        env: context.variables()?,
+        workdir: context.workdir,
+        user: context.user,
+        ..attachment.spec(argv)
+    };
     let exec = Exec { id, spec, on_disconnect: attachment.on_disconnect.unwrap_or_default() };
     if attachment.detach {
         return say(sandbox.spawn_detached(exec).await?).map(|()| 0);

@@ -37,7 +37,9 @@ pub fn ssh_config(berth: &Berth, install: bool) -> Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let replace = |path: &Path, text: &[u8]| {
         let path = path.canonicalize().unwrap_or(path.into());
-        let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o600)).tempfile_in(path.with_file_name(""))?;
+        let file = tempfile::Builder::new()
+            .permissions(PermissionsExt::from_mode(0o600))
+            .tempfile_in(path.with_file_name(""))?;
         fs::write(&file, text)?;
         anyhow::Ok(file.persist(path).map(drop)?)
     };
@@ -52,14 +54,22 @@ pub fn ssh_config(berth: &Berth, install: bool) -> Result<()> {
 }
 
 pub async fn ssh_proxy(berth: &Berth, host: &str) -> Result<()> {
-    let connection = berth.open(&host.strip_suffix(SUFFIX).unwrap_or(host).parse()?)?.connect_ssh().await?.into_std()?;
+    let connection =
+        berth.open(&host.strip_suffix(SUFFIX).unwrap_or(host).parse()?)?.connect_ssh().await?.into_std()?;
     connection.set_nonblocking(false)?;
     let inward = connection.try_clone()?;
-    std::thread::spawn(move || std::io::copy(&mut std::io::stdin(), &mut &inward).and(inward.shutdown(std::net::Shutdown::Write)));
+    std::thread::spawn(move || {
+        pump(&mut std::io::stdin(), &mut &inward).and(inward.shutdown(std::net::Shutdown::Write))
+    });
     let mut stdout = fs::File::from(nix::unistd::dup(std::io::stdout())?);
     // However it ends, the client has seen that for itself.
-    let _ = tokio::task::spawn_blocking(move || std::io::copy(&mut &connection, &mut stdout)).await;
+    let _ = tokio::task::spawn_blocking(move || pump(&mut &connection, &mut stdout)).await;
     Ok(())
+}
+
+/// Hides what the streams are from `copy`, which would splice them, and so lock a pipe while it waits for a socket.
+fn pump(source: &mut dyn std::io::Read, sink: &mut dyn std::io::Write) -> std::io::Result<u64> {
+    std::io::copy(&mut std::io::BufReader::with_capacity(128 << 10, source), sink)
 }
 
 /// `S:PATH`. A local path with a colon in it begins with `/` or `./`.

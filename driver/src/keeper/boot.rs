@@ -46,7 +46,8 @@ pub async fn boot<'k>(keeper: &'k Arc<Keeper>, child_ends: &mut Receiver<()>) ->
             if !disk.exists() {
                 template::blank_disk(&keeper.folder.home, keeper.spec.options.disk, &disk)?;
             }
-            start(keeper, keeper.boot.snapshot.as_deref().map(open_machine).transpose()?, BOOT_PATIENCE, child_ends).await?
+            start(keeper, keeper.boot.snapshot.as_deref().map(open_machine).transpose()?, BOOT_PATIENCE, child_ends)
+                .await?
         }
     };
     if let Some(template) = template.filter(|_| !from_template) {
@@ -79,20 +80,41 @@ pub async fn boot<'k>(keeper: &'k Arc<Keeper>, child_ends: &mut Receiver<()>) ->
 }
 
 /// Awaits a step of the boot, unless the machine dies or takes too long.
-async fn guarded<T>(machine: &Machine, patience: Duration, child_ends: &mut Receiver<()>, step: impl Future<Output = Result<T>>) -> Result<T> {
+async fn guarded<T>(
+    machine: &Machine,
+    patience: Duration,
+    child_ends: &mut Receiver<()>,
+    step: impl Future<Output = Result<T>>,
+) -> Result<T> {
     let why = tokio::select! {
         biased;
         why = machine.death(child_ends) => why,
         result = step => return result,
         () = tokio::time::sleep(patience) => format!("it was not ready after {} s", patience.as_secs()),
     };
-    invalid(format!("the guest did not boot: {why}; check --kernel and --memory, or run `berth doctor`{}", machine.console_quote()))
+    invalid(format!(
+        "the guest did not boot: {why}; check --kernel and --memory, or run `berth doctor`{}",
+        machine.console_quote()
+    ))
 }
 
-async fn start(keeper: &Keeper, snapshot: Option<Snapshot>, patience: Duration, child_ends: &mut Receiver<()>) -> Result<(Machine, Link, Hello)> {
+async fn start(
+    keeper: &Keeper,
+    snapshot: Option<Snapshot>,
+    patience: Duration,
+    child_ends: &mut Receiver<()>,
+) -> Result<(Machine, Link, Hello)> {
     let (folder, options) = (&keeper.folder, &keeper.spec.options);
-    let disk = stored::private().create(false).open(folder.disk()).and_then(|disk| disk.lock().map(|()| disk)).map_err(at(folder.disk()))?;
-    let share = |volume: &crate::Volume| Share { folder: volume.host.clone(), read_only: volume.read_only, guest_owner: keeper.spec.owner };
+    let disk = stored::private()
+        .create(false)
+        .open(folder.disk())
+        .and_then(|disk| disk.lock().map(|()| disk))
+        .map_err(at(folder.disk()))?;
+    let share = |volume: &crate::Volume| Share {
+        folder: volume.host.clone(),
+        read_only: volume.read_only,
+        guest_owner: keeper.spec.owner,
+    };
     if let Some(gone) = options.volumes.iter().find(|volume| !volume.host.is_dir()) {
         return invalid(format!("the shared folder {} is gone; create it again", gone.host.display()));
     }
@@ -112,9 +134,13 @@ async fn start(keeper: &Keeper, snapshot: Option<Snapshot>, patience: Duration, 
     let (machine, mut link) = unsafe { Machine::launch(launch, folder) }?;
     let hello = async {
         match link.next().await.map(Frame::into_open) {
-            Ok(hello) => hello.map_err(|error| Error::Invalid(format!("the guest's agent cannot be understood: {error}; boot it afresh"))),
+            Ok(hello) => hello.map_err(|error| {
+                Error::Invalid(format!("the guest's agent cannot be understood: {error}; boot it afresh"))
+            }),
             // The machine has died, and will say why.
-            Err(berth_runtime::link::LinkError::Ended | berth_runtime::link::LinkError::Io(_)) => std::future::pending().await,
+            Err(berth_runtime::link::LinkError::Ended | berth_runtime::link::LinkError::Io(_)) => {
+                std::future::pending().await
+            }
             Err(error) => invalid(format!("the guest's agent cannot be understood: {error}; boot it afresh")),
         }
     };
@@ -124,7 +150,11 @@ async fn start(keeper: &Keeper, snapshot: Option<Snapshot>, patience: Duration, 
 
 fn setup(keeper: &Keeper) -> Setup {
     let options = keeper.spec.options.clone();
-    let mount = |(index, volume): (usize, crate::Volume)| ShareMount { tag: Share::tag(index), target: volume.guest, read_only: volume.read_only };
+    let mount = |(index, volume): (usize, crate::Volume)| ShareMount {
+        tag: Share::tag(index),
+        target: volume.guest,
+        read_only: volume.read_only,
+    };
     let mut shares: Vec<_> = options.volumes.into_iter().enumerate().map(mount).collect();
     // An outer folder is mounted before those inside it.
     shares.sort_by_key(|share| share.target.len());
@@ -149,5 +179,9 @@ async fn upload(keeper: &Keeper, machine: &Machine, source: &std::path::Path, de
     let send = async { input.write_all(&archive).await.and(input.shutdown().await) };
     let (output, _) = tokio::join!(remote, send);
     let output = output?;
-    if output.status.success() { Ok(()) } else { invalid(format!("cannot copy {destination} in: {}", String::from_utf8_lossy(&output.stderr).trim())) }
+    if output.status.success() {
+        Ok(())
+    } else {
+        invalid(format!("cannot copy {destination} in: {}", String::from_utf8_lossy(&output.stderr).trim()))
+    }
 }

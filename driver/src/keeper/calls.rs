@@ -27,13 +27,18 @@ const SIGNAL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// `_token` is held until the client has had its last word.
 pub async fn serve(keeper: Arc<Keeper>, socket: Fd, _token: mpsc::Sender<()>) {
-    let own_user = getsockopt(&socket, sockopt::PeerCredentials).is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw());
+    let own_user =
+        getsockopt(&socket, sockopt::PeerCredentials).is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw());
     let mut link = Link::new(socket);
     if !own_user {
         return link.writer.part(Message::Refused(Refusal::other("this sandbox belongs to another user")));
     }
     let call = match link.next().await.and_then(|frame| Ok(Envelope::parse(frame)?)) {
-        Ok(Envelope { sandbox, generation, call }) if (&sandbox, generation) == (&keeper.spec.id, keeper.boot.generation) => call,
+        Ok(Envelope { sandbox, generation, call })
+            if (&sandbox, generation) == (&keeper.spec.id, keeper.boot.generation) =>
+        {
+            call
+        }
         Ok(stale) => return link.writer.part(Message::Refused(Refusal::Stale(stale.generation))),
         Err(LinkError::Ended | LinkError::Io(_)) => return,
         Err(error) => {
@@ -75,14 +80,21 @@ async fn dispatch(keeper: &Arc<Keeper>, link: &mut Link, call: Call) -> Result<(
     match call {
         Call::Main { view, on_disconnect } => {
             let spec = keeper.spec.options.main.clone().ok_or_else(|| Refusal::NoSuchProcess(ProcessId::main()))?;
-            if on_disconnect == OnDisconnect::Kill && berth_runtime::relay::unless_hung_up(link.reader.socket(), keeper.booted()).await.is_none() {
+            if on_disconnect == OnDisconnect::Kill
+                && berth_runtime::relay::unless_hung_up(link.reader.socket(), keeper.booted()).await.is_none()
+            {
                 keeper.end(Ending::kill("its client is gone"));
                 return Ok(());
             }
-            exec::serve(keeper, link, ProcessId::main(), Some(Start { spec, durable: false, on_disconnect }), view).await
+            exec::serve(keeper, link, ProcessId::main(), Some(Start { spec, durable: false, on_disconnect }), view)
+                .await
         }
-        Call::Start { id, .. } if id.is_main() || id.is_internal() => Err(Refusal::Other(format!("the process id {id} is reserved; choose another"))),
-        Call::Start { id, durable, spec, view, on_disconnect } => exec::serve(keeper, link, id, Some(Start { spec, durable, on_disconnect }), view).await,
+        Call::Start { id, .. } if id.is_main() || id.is_internal() => {
+            Err(Refusal::Other(format!("the process id {id} is reserved; choose another")))
+        }
+        Call::Start { id, durable, spec, view, on_disconnect } => {
+            exec::serve(keeper, link, id, Some(Start { spec, durable, on_disconnect }), view).await
+        }
         Call::Attach { id, view } => exec::serve(keeper, link, id, None, view).await,
         Call::Copy(job) => {
             let (CopyJob::Pack { source: path } | CopyJob::Unpack { destination: path }) = &job;
@@ -93,7 +105,12 @@ async fn dispatch(keeper: &Arc<Keeper>, link: &mut Link, call: Call) -> Result<(
             let request = |channel| Request::Ssh { channel, host_seed: keeper.spec.host_seed, authorized };
             streams::framed(keeper, link, ChannelKind::Ssh, None, request).await
         }
-        Call::Connect { port } => streams::framed(keeper, link, ChannelKind::Forward, Some(format!("port {port}")), |_| Request::Connect { port }).await,
+        Call::Connect { port } => {
+            streams::framed(keeper, link, ChannelKind::Forward, Some(format!("port {port}")), |_| Request::Connect {
+                port,
+            })
+            .await
+        }
         Call::Forward(port) => {
             let (port, serve) = keeper.booted().await.and_then(|_| streams::listen(keeper, port))?;
             reply(link, port.host).await?;
@@ -164,7 +181,10 @@ async fn pause(keeper: &Keeper, paused: bool) -> Result<(), Refusal> {
 
 async fn stats(keeper: &Keeper) -> Result<Stats, Refusal> {
     let booted = keeper.booted().await?;
-    let (usage, counters) = tokio::join!(ask(keeper, Question::Usage, ANSWER_PATIENCE), timeout(ANSWER_PATIENCE, booted.machine.counters()));
+    let (usage, counters) = tokio::join!(
+        ask(keeper, Question::Usage, ANSWER_PATIENCE),
+        timeout(ANSWER_PATIENCE, booted.machine.counters())
+    );
     Ok(Stats {
         guest: if let Ok(Answer::Usage(usage)) = usage { Some(usage) } else { None },
         machine: counters.ok().and_then(Result::ok),

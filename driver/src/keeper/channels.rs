@@ -48,7 +48,12 @@ pub struct Ticket {
 
 impl Entry {
     fn info(&self) -> ChannelInfo {
-        ChannelInfo { state: self.channel.state(), bytes_in: self.channel.bytes_in, bytes_out: self.channel.bytes_out, ..self.info.clone() }
+        ChannelInfo {
+            state: self.channel.state(),
+            bytes_in: self.channel.bytes_in,
+            bytes_out: self.channel.bytes_out,
+            ..self.info.clone()
+        }
     }
 }
 
@@ -57,7 +62,8 @@ impl Channels {
         // A channel takes up to three descriptors, so a low hard limit lowers ours.
         let affordable = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize).saturating_sub(64) / 3;
         let limit = |most: usize| (most * affordable.min(MAX_CLIENT + MAX_EGRESS) / (MAX_CLIENT + MAX_EGRESS)).max(1);
-        let [client, egress] = [MAX_CLIENT, MAX_EGRESS].map(|most| (limit(most), Arc::new(Semaphore::new(limit(most)))));
+        let [client, egress] =
+            [MAX_CLIENT, MAX_EGRESS].map(|most| (limit(most), Arc::new(Semaphore::new(limit(most)))));
         Ok(Self { table: Mutex::default(), closed: Notify::new(), client, egress })
     }
 
@@ -107,7 +113,8 @@ impl Channels {
     fn close(&self, keeper: &Keeper, number: u64, close: Close) -> Close {
         let Some(mut entry) = self.table.lock().open.remove(&number) else { return close };
         let close = entry.channel.close(close).clone();
-        let inside: Vec<_> = self.table.lock().inner.extract_if((number, 0)..=(number, u32::MAX), |_, _| true).collect();
+        let inside: Vec<_> =
+            self.table.lock().inner.extract_if((number, 0)..=(number, u32::MAX), |_, _| true).collect();
         inside.into_iter().for_each(|(_, inner)| _ = self.close(keeper, inner, close.clone()));
         let mut info = entry.info();
         info.close(&close, Some(text::now()));
@@ -127,7 +134,12 @@ impl Channels {
     }
 
     /// Past the limit, the new channel is recorded as closed, and the rest go on.
-    pub fn open(&self, keeper: &Arc<Keeper>, kind: ChannelKind, describe: impl FnOnce(&mut ChannelInfo)) -> Result<Ticket, Refusal> {
+    pub fn open(
+        &self,
+        keeper: &Arc<Keeper>,
+        kind: ChannelKind,
+        describe: impl FnOnce(&mut ChannelInfo),
+    ) -> Result<Ticket, Refusal> {
         let (limit, places) = if kind == ChannelKind::Egress { &self.egress } else { &self.client };
         match places.clone().try_acquire_owned() {
             Ok(_place) => Ok(Ticket { keeper: keeper.clone(), number: self.insert(keeper, kind, describe), _place }),
@@ -142,13 +154,21 @@ impl Channels {
     pub fn open_inner(&self, keeper: &Keeper, parent: u64, inner: u32, target: &str) {
         let table = self.table.lock();
         let has_room = table.inner.len() < MAX_INNER && !table.inner.contains_key(&(parent, inner));
-        let carrier = table.open.get(&parent).filter(|entry| has_room && entry.info.kind == ChannelKind::Ssh && entry.info.parent.is_none());
+        let carrier = table
+            .open
+            .get(&parent)
+            .filter(|entry| has_room && entry.info.kind == ChannelKind::Ssh && entry.info.parent.is_none());
         let Some(id) = carrier.map(|entry| entry.info.id.clone()) else { return };
         drop(table);
-        let number = self.insert(keeper, ChannelKind::Ssh, |info| (info.parent, info.target) = (Some(id), Some(clip(target, 200).into())));
+        let number = self.insert(keeper, ChannelKind::Ssh, |info| {
+            (info.parent, info.target) = (Some(id), Some(clip(target, 200).into()))
+        });
         let mut table = self.table.lock();
         table.inner.insert((parent, inner), number);
-        table.open.get_mut(&number).map(|entry| entry.channel.from_guest(&berth_protocol::message::Message::Accepted.into()));
+        table
+            .open
+            .get_mut(&number)
+            .map(|entry| entry.channel.from_guest(&berth_protocol::message::Message::Accepted.into()));
     }
 
     pub fn close_inner(&self, keeper: &Keeper, parent: u64, inner: u32, bytes: (u64, u64), close: Close) {
@@ -170,8 +190,12 @@ impl Ticket {
         let mut table = self.keeper.channels.table.lock();
         let violation = || Close::violation(from, FrameError::Unexpected);
         let channel = &mut table.open.get_mut(&self.number).ok_or_else(violation)?.channel;
-        if from == Side::Client { channel.from_client(frame) } else { channel.from_guest(frame) }.map_err(|_| violation())?;
-        let finished = channel.drained().filter(|_| !channel.carries_process()).map(|first| Close::new(CloseReason::Finished, first));
+        if from == Side::Client { channel.from_client(frame) } else { channel.from_guest(frame) }
+            .map_err(|_| violation())?;
+        let finished = channel
+            .drained()
+            .filter(|_| !channel.carries_process())
+            .map(|first| Close::new(CloseReason::Finished, first));
         Ok(channel.closed().cloned().or(finished))
     }
 

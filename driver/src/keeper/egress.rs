@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_protocol::MAX_PENDING_QUERIES;
 use berth_protocol::control::Order;
 use berth_protocol::message::Request;
-use berth_protocol::MAX_PENDING_QUERIES;
 use berth_runtime::fd::Fd;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -35,22 +35,40 @@ impl Default for Egress {
 }
 
 pub async fn dial(keeper: &Arc<Keeper>, guest: &Guest, dial: u32, to: SocketAddr) {
-    let names: Vec<_> = keeper.egress.answers.lock().iter().filter(|(address, _)| *address == to.ip()).map(|(_, name)| name.clone()).collect();
+    let names: Vec<_> = keeper
+        .egress
+        .answers
+        .lock()
+        .iter()
+        .filter(|(address, _)| *address == to.ip())
+        .map(|(_, name)| name.clone())
+        .collect();
     // If the host's addresses cannot be listed, this may be one of them.
     let own = policy::own_addresses().unwrap_or(vec![to.ip().to_canonical()]);
     let verdict = keeper.spec.options.network.decide(to, &names, &own);
-    let describe = |info: &mut ChannelInfo| (info.target, info.name, info.rule) = (Some(to.to_string()), verdict.name, Some(verdict.rule));
+    let describe = |info: &mut ChannelInfo| {
+        (info.target, info.name, info.rule) = (Some(to.to_string()), verdict.name, Some(verdict.rule))
+    };
     let allowed = match verdict.dial {
-        Some(address) => keeper.channels.open(keeper, ChannelKind::Egress, describe).ok().map(|ticket| (address, ticket)),
+        Some(address) => {
+            keeper.channels.open(keeper, ChannelKind::Egress, describe).ok().map(|ticket| (address, ticket))
+        }
         None => {
-            keeper.channels.stillborn(keeper, ChannelKind::Egress, Close::new(CloseReason::Denied, Side::Host), describe);
+            keeper.channels.stillborn(
+                keeper,
+                ChannelKind::Egress,
+                Close::new(CloseReason::Denied, Side::Host),
+                describe,
+            );
             None
         }
     };
     let Some((address, ticket)) = allowed else { return guest.order(Order::Reject { dial }).await };
     let (keeper, guest) = (keeper.clone(), guest.clone());
     tokio::spawn(async move {
-        let connected = tokio::time::timeout(DIAL_PATIENCE, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
+        let connected = tokio::time::timeout(DIAL_PATIENCE, TcpStream::connect(address))
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
         match connected.and_then(Fd::from_tcp) {
             Ok(socket) => streams::plain(&keeper, ticket, socket, Request::Egress { dial, to }).await,
             Err(error) => {
@@ -62,14 +80,16 @@ pub async fn dial(keeper: &Arc<Keeper>, guest: &Guest, dial: u32, to: SocketAddr
 }
 
 pub async fn resolve(keeper: &Arc<Keeper>, guest: &Guest, query: u32, request: Vec<u8>, datagram: bool) {
-    let Some(place) = keeper.egress.queries.clone().try_acquire_owned().ok().filter(|_| request.len() <= MAX_QUERY) else {
+    let Some(place) = keeper.egress.queries.clone().try_acquire_owned().ok().filter(|_| request.len() <= MAX_QUERY)
+    else {
         return guest.order(Order::Resolved { query, response: Vec::new() }).await;
     };
     let (keeper, guest) = (keeper.clone(), guest.clone());
     tokio::spawn(async move {
         let (network, chosen) = (&keeper.spec.options.network, &keeper.boot.resolvers);
         let resolvers = if chosen.is_empty() { dns::system_resolvers() } else { chosen.clone() };
-        let dns::Resolution { response, name, denied, addresses } = dns::resolve(&request, datagram, network, &resolvers).await;
+        let dns::Resolution { response, name, denied, addresses } =
+            dns::resolve(&request, datagram, network, &resolvers).await;
         for address in addresses.into_iter().take(256) {
             let (mut answers, answer) = (keeper.egress.answers.lock(), (address, name.clone()));
             answers.retain(|known| *known != answer);
@@ -78,8 +98,14 @@ pub async fn resolve(keeper: &Arc<Keeper>, guest: &Guest, query: u32, request: V
         }
         if denied {
             let rule = Some(network.default_rule().into());
-            let describe = |info: &mut ChannelInfo| (info.target, info.name, info.rule) = (Some("dns".into()), Some(name), rule);
-            keeper.channels.stillborn(&keeper, ChannelKind::Egress, Close::new(CloseReason::Denied, Side::Host), describe);
+            let describe =
+                |info: &mut ChannelInfo| (info.target, info.name, info.rule) = (Some("dns".into()), Some(name), rule);
+            keeper.channels.stillborn(
+                &keeper,
+                ChannelKind::Egress,
+                Close::new(CloseReason::Denied, Side::Host),
+                describe,
+            );
         }
         guest.order(Order::Resolved { query, response }).await;
         drop(place);

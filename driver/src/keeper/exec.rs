@@ -25,20 +25,32 @@ pub struct Start {
 }
 
 /// Attaches a client to the process `id`, after starting it if asked to and if it has never run.
-pub async fn serve(keeper: &Arc<Keeper>, client: &mut Link, id: ProcessId, start: Option<Start>, view: View) -> Result<(), Refusal> {
+pub async fn serve(
+    keeper: &Arc<Keeper>,
+    client: &mut Link,
+    id: ProcessId,
+    start: Option<Start>,
+    view: View,
+) -> Result<(), Refusal> {
     let booted = if start.is_some() { keeper.working().await? } else { keeper.booted().await? };
     let ticket = keeper.channels.open(keeper, ChannelKind::Exec, |info| info.process = Some(id.clone()))?;
     let admit = |start: &Start| keeper.processes.admit(&id, &start.spec, keeper.boot.generation, start.durable);
-    let route = start.as_ref().map_or_else(|| keeper.processes.route(&id), admit).map_err(|refusal| ticket.refuse(refusal))?;
+    let route =
+        start.as_ref().map_or_else(|| keeper.processes.route(&id), admit).map_err(|refusal| ticket.refuse(refusal))?;
     let record = keeper.processes.get(&id);
     let request = match (&start, record) {
         (_, Some(record)) if route == Route::History => {
             let replayed = history::replay(&keeper.folder, &record, view, client).await;
-            ticket.close(replayed.map_or_else(|error| error.blame(Side::Client), |()| crate::Close::new(CloseReason::Finished, Side::Host)));
+            ticket.close(replayed.map_or_else(
+                |error| error.blame(Side::Client),
+                |()| crate::Close::new(CloseReason::Finished, Side::Host),
+            ));
             return Ok(());
         }
         // An earlier start of this id may never have reached the guest.
-        (Some(start), Some(record)) if record.pid.is_none() => Request::Start { id: id.clone(), spec: start.spec.clone(), view },
+        (Some(start), Some(record)) if record.pid.is_none() => {
+            Request::Start { id: id.clone(), spec: start.spec.clone(), view }
+        }
         _ => Request::Attach { id: id.clone(), view },
     };
 
@@ -59,9 +71,17 @@ pub async fn serve(keeper: &Arc<Keeper>, client: &mut Link, id: ProcessId, start
             id.is_main().then(|| keeper.end(ending(keeper, format!("its main process did not start: {refusal}"))));
             None
         }
-        _ => if let Ok((_, Frame::Message(Message::Attached(attached)))) = &opened { Some(attached.pid) } else { None },
+        _ => {
+            if let Ok((_, Frame::Message(Message::Attached(attached)))) = &opened {
+                Some(attached.pid)
+            } else {
+                None
+            }
+        }
     };
-    let report = |written, exit| pid.map(|pid| keeper.processes.update(keeper, &ProcessReport { id: id.clone(), pid, written, exit }));
+    let report = |written, exit| {
+        pid.map(|pid| keeper.processes.update(keeper, &ProcessReport { id: id.clone(), pid, written, exit }))
+    };
     if let (Some(_), Some(start)) = (pid, &start) {
         // A start beside this one may have failed, and withdrawn the record.
         let _ = admit(start);
@@ -106,7 +126,11 @@ fn refusal(opened: &Opened) -> Option<String> {
 /// A disk that is about to be removed needs no flush. A shared folder's pages may.
 fn ending(keeper: &Keeper, why: String) -> Ending {
     let options = &keeper.spec.options;
-    if options.auto_remove && options.volumes.is_empty() { Ending::kill(why) } else { Ending::Stop { grace: AFTER_MAIN_GRACE, why } }
+    if options.auto_remove && options.volumes.is_empty() {
+        Ending::kill(why)
+    } else {
+        Ending::Stop { grace: AFTER_MAIN_GRACE, why }
+    }
 }
 
 /// Keeps the main process's output on the host, and ends the sandbox once it has exited and its clients have all of it.
@@ -124,8 +148,11 @@ pub fn watch_main(keeper: &Arc<Keeper>) {
 }
 
 async fn record_main(keeper: &Keeper) -> Option<()> {
-    let request = Request::Attach { id: ProcessId::main(), view: View::Follow { from: Position::Oldest, input: false } };
-    let (mut guest, Frame::Message(Message::Attached(attached))) = streams::open(keeper, &request).await.ok()? else { return None };
+    let request =
+        Request::Attach { id: ProcessId::main(), view: View::Follow { from: Position::Oldest, input: false } };
+    let (mut guest, Frame::Message(Message::Attached(attached))) = streams::open(keeper, &request).await.ok()? else {
+        return None;
+    };
     let mut recorders = PerStream::from_fn(|stream| Recorder::new(stream, attached.from[stream]));
     loop {
         match guest.next().await.ok()? {

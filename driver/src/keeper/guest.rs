@@ -66,7 +66,9 @@ impl Guest {
     async fn listen(&self, keeper: &Arc<Keeper>, mut reader: FrameReader) -> LinkError {
         loop {
             match reader.next().await {
-                Ok(Frame::Message(Message::Answer(number, answer))) => _ = self.waiters.lock().remove(&number).map(|waiter| waiter.send(answer)),
+                Ok(Frame::Message(Message::Answer(number, answer))) => {
+                    _ = self.waiters.lock().remove(&number).map(|waiter| waiter.send(answer))
+                }
                 Ok(Frame::Message(Message::Notice(notice))) => self.note(keeper, notice).await,
                 Ok(_) => return FrameError::Unexpected.into(),
                 Err(error) => return error,
@@ -83,9 +85,13 @@ impl Guest {
                 }
             }
             Notice::Dial { dial, to } => egress::dial(keeper, self, dial, to).await,
-            Notice::Resolve { query, request, datagram } => egress::resolve(keeper, self, query, request, datagram).await,
+            Notice::Resolve { query, request, datagram } => {
+                egress::resolve(keeper, self, query, request, datagram).await
+            }
             Notice::SshOpened { parent, inner, target } => keeper.channels.open_inner(keeper, parent, inner, &target),
-            Notice::SshClosed { parent, inner, bytes_in, bytes_out, close } => keeper.channels.close_inner(keeper, parent, inner, (bytes_in, bytes_out), close),
+            Notice::SshClosed { parent, inner, bytes_in, bytes_out, close } => {
+                keeper.channels.close_inner(keeper, parent, inner, (bytes_in, bytes_out), close)
+            }
             Notice::Failing(why) => keeper.end(Ending::crash(format_args!("in the agent, {why}"))),
         }
     }
@@ -94,7 +100,10 @@ impl Guest {
 /// Asks the guest for its time, and sets the state by whether it answers within `patience`. With `linger` it waits
 /// for a late answer too. A missed one closes nothing.
 pub async fn probe(keeper: &Keeper, patience: Duration, linger: bool) {
-    let Some(booted) = keeper.booted.get().filter(|_| matches!(keeper.state(), State::Running | State::Unresponsive)) else { return };
+    let Some(booted) = keeper.booted.get().filter(|_| matches!(keeper.state(), State::Running | State::Unresponsive))
+    else {
+        return;
+    };
     let (asked, mut answer) = (Instant::now(), std::pin::pin!(booted.guest.ask(Question::Time)));
     let answer = match tokio::time::timeout(patience, &mut answer).await {
         Ok(answer) => answer,
@@ -116,7 +125,10 @@ pub async fn probe(keeper: &Keeper, patience: Duration, linger: bool) {
     if let (Ok(Answer::Time(theirs)), Ok(now), true) = (answer, SystemTime::UNIX_EPOCH.elapsed(), linger) {
         let ours = now.saturating_sub(asked.elapsed() / 2);
         if ours.abs_diff(theirs) > asked.elapsed() + CLOCK_TOLERANCE {
-            booted.guest.order(Order::StepClock { micros: (ours.as_micros() as i64).saturating_sub(theirs.as_micros() as i64) }).await;
+            booted
+                .guest
+                .order(Order::StepClock { micros: (ours.as_micros() as i64).saturating_sub(theirs.as_micros() as i64) })
+                .await;
         }
     }
 }

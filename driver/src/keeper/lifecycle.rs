@@ -41,16 +41,19 @@ const FAREWELL: Duration = Duration::from_millis(500);
 
 pub async fn run(boot: Boot, folder_lock: File, launcher: OwnedFd) -> Result {
     let (folder, new) = (Folder::new(&boot.home, boot.name.clone()), boot.new);
-    let (keeper, _alive, listener) = take_over(folder.clone(), boot).inspect_err(|_| _ = new.then(|| folder.erase()))?;
+    let (keeper, _alive, listener) =
+        take_over(folder.clone(), boot).inspect_err(|_| _ = new.then(|| folder.erase()))?;
     drop(folder_lock);
 
-    let (signals, (child_ended, mut child_ends)) = (SignalFd::with_flags(&super::signals(), SfdFlags::SFD_CLOEXEC)?, mpsc::channel(1));
+    let (signals, (child_ended, mut child_ends)) =
+        (SignalFd::with_flags(&super::signals(), SfdFlags::SFD_CLOEXEC)?, mpsc::channel(1));
     keeper.supervisor.watch("signals", obey_signals(keeper.clone(), Fd::new(signals)?, child_ended));
     // Each client's task holds a sender, so the channel closes when the last has said its last word.
     let (client_token, mut clients_gone) = mpsc::channel::<()>(1);
     let (server, weak_token) = (keeper.clone(), client_token.downgrade());
     tokio::spawn(calls::serve_launcher(keeper.clone(), Fd::new(launcher)?, client_token.clone()));
-    let serve = move |socket| _ = weak_token.upgrade().map(|token| tokio::spawn(calls::serve(server.clone(), socket, token)));
+    let serve =
+        move |socket| _ = weak_token.upgrade().map(|token| tokio::spawn(calls::serve(server.clone(), socket, token)));
     keeper.supervisor.watch("listener", async move { accept::serve(&listener, serve).await });
 
     let close = tokio::select! {
@@ -69,7 +72,10 @@ pub async fn run(boot: Boot, folder_lock: File, launcher: OwnedFd) -> Result {
     keeper.processes.reconcile(&keeper, &[]);
     keeper.channels.close_all(&keeper, &close);
     keeper.status.send_modify(|status| (status.keeper_pid, status.vmm_pid, status.ports) = (None, None, Vec::new()));
-    keeper.set_state(if close.reason == CloseReason::SandboxCrashed { State::Crashed } else { State::Stopped }, Some(close.detail.clone()));
+    keeper.set_state(
+        if close.reason == CloseReason::SandboxCrashed { State::Crashed } else { State::Stopped },
+        Some(close.detail.clone()),
+    );
     keeper.ended.send_replace(Some(close.clone()));
     if close.reason != CloseReason::SandboxRestored && (keeper.spec.options.auto_remove || (new && never_booted)) {
         // Whoever holds the lock is waiting for this process to end, in order to remove or restart the sandbox.
@@ -90,7 +96,13 @@ fn take_over(folder: Folder, boot: Boot) -> Result<(Arc<Keeper>, File, Fd)> {
     let _ = fs::remove_file(folder.file("socket"));
     let listener = UnixListener::bind(Folder::short_path(&folder.open()?).join("socket")).map_err(at(&folder.path))?;
     let keeper_pid = Some(std::process::id() as i32);
-    let status = Status { state: State::Starting, generation: boot.generation, engine: Some(boot.engine), keeper_pid, ..Status::default() };
+    let status = Status {
+        state: State::Starting,
+        generation: boot.generation,
+        engine: Some(boot.engine),
+        keeper_pid,
+        ..Status::default()
+    };
     folder.write_status(&status)?;
     let keeper = Arc::new(Keeper {
         status: watch::Sender::new(status),
@@ -109,7 +121,11 @@ fn take_over(folder: Folder, boot: Boot) -> Result<(Arc<Keeper>, File, Fd)> {
         boot,
     });
     if !previous.state.has_ended() {
-        keeper.log(Happening::Sandbox { generation: previous.generation, state: State::Crashed, reason: Some("the keeper died".into()) });
+        keeper.log(Happening::Sandbox {
+            generation: previous.generation,
+            state: State::Crashed,
+            reason: Some("the keeper died".into()),
+        });
     }
     keeper.log(Happening::Sandbox { generation: keeper.boot.generation, state: State::Starting, reason: None });
     Ok((keeper, alive, Fd::new(listener)?))
@@ -124,7 +140,9 @@ async fn obey_signals(keeper: Arc<Keeper>, mut signals: Fd, child_ended: mpsc::S
         match i32::from(info[0]) {
             libc::SIGCHLD => _ = child_ended.try_send(()),
             libc::SIGUSR1 => keeper.end(Ending::kill("it was removed")),
-            libc::SIGUSR2 => keeper.end(Ending::Now(Close::new(CloseReason::SandboxRestored, Side::Host).because("a snapshot replaced it"))),
+            libc::SIGUSR2 => keeper.end(Ending::Now(
+                Close::new(CloseReason::SandboxRestored, Side::Host).because("a snapshot replaced it"),
+            )),
             _ => keeper.end(Ending::Stop { grace: DEFAULT_GRACE, why: "its keeper was told to end".into() }),
         }
     }
@@ -132,7 +150,11 @@ async fn obey_signals(keeper: Arc<Keeper>, mut signals: Fd, child_ended: mpsc::S
 
 /// Boots, and returns why the sandbox stopped or why it crashed.
 async fn live(keeper: &Arc<Keeper>, child_ends: &mut mpsc::Receiver<()>) -> Result<String, String> {
-    let stop_wish = || until(&keeper.ending, |wish| if let Some(Ending::Stop { grace, why }) = wish { Some((*grace, why.clone())) } else { None });
+    let stop_wish = || {
+        until(&keeper.ending, |wish| {
+            if let Some(Ending::Stop { grace, why }) = wish { Some((*grace, why.clone())) } else { None }
+        })
+    };
     for port in &keeper.spec.options.ports {
         streams::publish(keeper, *port).map_err(|refusal| refusal.to_string())?;
     }

@@ -94,7 +94,8 @@ impl Machine {
 
     /// Opens a channel to the agent. An error means that the request never left.
     pub async fn open(&self, request: &Request) -> io::Result<Link> {
-        let (near, far) = socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK)?;
+        let (near, far) =
+            socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK)?;
         let mut link = Link::new(Fd::from_nonblocking(near)?);
         // The request is there when the vmm first looks, so it follows the handshake without another wake-up.
         link.writer.part(Frame::open(request));
@@ -112,7 +113,9 @@ impl Machine {
     }
 
     pub async fn counters(&self) -> Result<Counters> {
-        let Reply::Counters(counters) = self.command(Command::Counters, &[]).await? else { return invalid("the vmm answered out of turn") };
+        let Reply::Counters(counters) = self.command(Command::Counters, &[]).await? else {
+            return invalid("the vmm answered out of turn");
+        };
         Ok(counters)
     }
 
@@ -152,17 +155,24 @@ impl Machine {
         // A part that ends because another has is not the cause.
         why = self.destroy().filter(|_| why.ends_with("QEMU has ended") || why.ends_with("status 1")).unwrap_or(why);
         let tail = self.tail();
-        let telling = tail.iter().rev().find_map(|line| line.find("Kernel panic").or(line.find("berth-agent: ")).map(|at| &line[at..]));
+        let telling = tail
+            .iter()
+            .rev()
+            .find_map(|line| line.find("Kernel panic").or(line.find("berth-agent: ")).map(|at| &line[at..]));
         match telling {
             Some(line) => format!("the guest failed: {line}"),
-            None if why.ends_with("it was reset") || why == "QEMU exited with status 0" => "the guest reset itself".into(),
+            None if why.ends_with("it was reset") || why == "QEMU exited with status 0" => {
+                "the guest reset itself".into()
+            }
             None => why,
         }
     }
 
     fn reap(&self) -> Option<String> {
         let mut parts = self.parts.lock();
-        let ended = |(index, part): (usize, &Part)| Some((index, describe(part, waitpid(part.pid, Some(WaitPidFlag::WNOHANG)).ok()?)?));
+        let ended = |(index, part): (usize, &Part)| {
+            Some((index, describe(part, waitpid(part.pid, Some(WaitPidFlag::WNOHANG)).ok()?)?))
+        };
         let (index, why) = parts.iter().enumerate().find_map(ended)?;
         parts.remove(index);
         Some(why)
@@ -172,7 +182,8 @@ impl Machine {
     pub fn destroy(&self) -> Option<String> {
         let parts = std::mem::take(&mut *self.parts.lock());
         parts.iter().for_each(|part| _ = kill(part.pid, Signal::SIGKILL));
-        let ends: Vec<_> = parts.iter().filter_map(|part| Some((part.role, describe(part, waitpid(part.pid, None).ok()?)?))).collect();
+        let ends: Vec<_> =
+            parts.iter().filter_map(|part| Some((part.role, describe(part, waitpid(part.pid, None).ok()?)?))).collect();
         let mut rest = Vec::with_capacity(64 << 10);
         let _ = self.console.read_now(&mut rest);
         self.record(&rest);

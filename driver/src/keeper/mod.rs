@@ -146,7 +146,8 @@ impl Keeper {
 
     /// A guest's connection also ends when its machine does, and then that is the true reason.
     async fn explain(&self, close: Close) -> Close {
-        let vanished = close.by == Side::Guest && matches!(close.reason, CloseReason::Disconnected | CloseReason::ProtocolError);
+        let vanished =
+            close.by == Side::Guest && matches!(close.reason, CloseReason::Disconnected | CloseReason::ProtocolError);
         let Some(booted) = self.booted.get().filter(|_| vanished) else { return close };
         tokio::select! {
             biased;

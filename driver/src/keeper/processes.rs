@@ -56,7 +56,12 @@ pub struct Processes {
 
 impl Processes {
     pub fn load(folder: &Folder) -> Result<Self> {
-        let stored = Stored { ledger: history::load(folder)?, path: folder.ledger(), file: Log::open(folder.ledger(), u64::MAX)?, rewritten_len: 0 };
+        let stored = Stored {
+            ledger: history::load(folder)?,
+            path: folder.ledger(),
+            file: Log::open(folder.ledger(), u64::MAX)?,
+            rewritten_len: 0,
+        };
         Ok(Self { stored: Mutex::new(stored), ended: Notify::new(), recording: Default::default() })
     }
 
@@ -91,7 +96,17 @@ impl Processes {
         });
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let (command, written) = (shown.collect(), Default::default());
-        let record = Record { id: id.clone(), command, fingerprint, generation, started_at, pid: None, written, fate: Fate::Running, in_guest: true };
+        let record = Record {
+            id: id.clone(),
+            command,
+            fingerprint,
+            generation,
+            started_at,
+            pid: None,
+            written,
+            fate: Fate::Running,
+            in_guest: true,
+        };
         let mut stored = self.stored.lock();
         let route = stored.ledger.admit(record)?;
         if route == Route::New
@@ -129,10 +144,18 @@ impl Processes {
     /// The guest has just `present`; every other running process is lost.
     pub fn reconcile(&self, keeper: &Keeper, present: &[ProcessReport]) {
         let mut stored = self.stored.lock();
-        let running: Vec<_> = stored.ledger.records().into_iter().filter(|record| record.fate == Fate::Running).map(|record| record.id.clone()).collect();
+        let running: Vec<_> = stored
+            .ledger
+            .records()
+            .into_iter()
+            .filter(|record| record.fate == Fate::Running)
+            .map(|record| record.id.clone())
+            .collect();
         stored.ledger.reconcile(present);
         for id in running {
-            if let Some(ended) = stored.ledger.get(&id).filter(|record| record.fate != Fate::Running).map(ProcessInfo::from) {
+            if let Some(ended) =
+                stored.ledger.get(&id).filter(|record| record.fate != Fate::Running).map(ProcessInfo::from)
+            {
                 let _ = stored.store(&id);
                 keeper.log(Happening::ProcessEnded(ended));
             }

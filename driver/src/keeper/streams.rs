@@ -24,7 +24,8 @@ pub type Opened = Result<(Link, Frame), Close>;
 pub async fn open(keeper: &Keeper, request: &Request) -> Opened {
     let refused = |why: &dyn std::fmt::Display| Close::new(CloseReason::Refused, Side::Host).because(why);
     let machine = &keeper.booted().await.map_err(|why| refused(&why))?.machine;
-    let mut guest = machine.open(request).await.map_err(|why| refused(&format_args!("cannot reach the guest: {why}")))?;
+    let mut guest =
+        machine.open(request).await.map_err(|why| refused(&format_args!("cannot reach the guest: {why}")))?;
     match guest.next().await {
         Ok(first) => Ok((guest, first)),
         Err(error) => Err(keeper.explain(error.blame(Side::Guest)).await),
@@ -43,13 +44,22 @@ pub async fn in_time(client: &Fd, opening: impl Future<Output = Opened>) -> Resu
 /// Records why a channel never opened, and tells its client.
 pub fn fail(ticket: &Ticket, client: &mut Link, close: Close) {
     match ticket.close(close) {
-        Close { reason: CloseReason::Refused, by: Side::Host, detail } => client.writer.part(Message::Refused(Refusal::Other(detail))),
+        Close { reason: CloseReason::Refused, by: Side::Host, detail } => {
+            client.writer.part(Message::Refused(Refusal::Other(detail)))
+        }
         close => client.writer.part(close),
     }
 }
 
 /// Passes frames both ways, beginning with the guest's `first`, until the channel closes. Returns the reason.
-pub async fn carry(keeper: &Keeper, ticket: &Ticket, client: &mut Link, mut guest: Link, first: Frame, mut watch: impl FnMut(&Frame)) -> Close {
+pub async fn carry(
+    keeper: &Keeper,
+    ticket: &Ticket,
+    client: &mut Link,
+    mut guest: Link,
+    first: Frame,
+    mut watch: impl FnMut(&Frame),
+) -> Close {
     let (client_socket, mut last_word) = (client.reader.socket().clone(), false);
     let close = {
         let down = async {
@@ -116,7 +126,13 @@ async fn up(ticket: &Ticket, client: &mut FrameReader, guest: &mut FrameWriter, 
 }
 
 /// A channel whose client speaks frames: SSH, a copy, or a library's TCP connection.
-pub async fn framed(keeper: &Arc<Keeper>, client: &mut Link, kind: ChannelKind, target: Option<String>, request: impl FnOnce(u64) -> Request) -> Result<(), Refusal> {
+pub async fn framed(
+    keeper: &Arc<Keeper>,
+    client: &mut Link,
+    kind: ChannelKind,
+    target: Option<String>,
+    request: impl FnOnce(u64) -> Request,
+) -> Result<(), Refusal> {
     keeper.working().await?;
     let ticket = keeper.channels.open(keeper, kind, |info| info.target = target)?;
     match in_time(client.reader.socket(), open(keeper, &request(ticket.number))).await {
@@ -133,7 +149,9 @@ pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request
         if let Some(close) = ticket.note(Side::Guest, &first)? {
             return Err(close);
         }
-        Ok(keeper.explain(relay(socket.clone(), &mut guest, End::Client, |from, frame| _ = ticket.note(from, frame)).await).await)
+        Ok(keeper
+            .explain(relay(socket.clone(), &mut guest, End::Client, |from, frame| _ = ticket.note(from, frame)).await)
+            .await)
     };
     let close = tokio::select! {
         biased;
@@ -146,15 +164,22 @@ pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request
 }
 
 /// Returns the address that was bound, and the loop that serves it.
-pub fn listen(keeper: &Arc<Keeper>, port: Port) -> Result<(Port, impl Future<Output = std::io::Error> + use<>), Refusal> {
+pub fn listen(
+    keeper: &Arc<Keeper>,
+    port: Port,
+) -> Result<(Port, impl Future<Output = std::io::Error> + use<>), Refusal> {
     let bind = || {
         let listener = accept::listen_tcp(port.host)?;
         setsockopt(&listener, sockopt::TcpNoDelay, &true)?;
         Ok::<_, std::io::Error>((Port { host: listener.local_addr()?, ..port }, Fd::new(listener)?))
     };
-    let (port, listener) = bind().map_err(|error| Refusal::Other(format!("cannot listen on {}: {error}; choose another port", port.host)))?;
+    let (port, listener) = bind()
+        .map_err(|error| Refusal::Other(format!("cannot listen on {}: {error}; choose another port", port.host)))?;
     let keeper = keeper.clone();
-    let serve = move |socket: Fd| match keeper.channels.open(&keeper, ChannelKind::Forward, |info| info.target = Some(format!("port {}", port.guest))) {
+    let serve = move |socket: Fd| match keeper
+        .channels
+        .open(&keeper, ChannelKind::Forward, |info| info.target = Some(format!("port {}", port.guest)))
+    {
         Ok(ticket) => {
             let keeper = keeper.clone();
             tokio::spawn(async move { plain(&keeper, ticket, socket, Request::Connect { port: port.guest }).await });

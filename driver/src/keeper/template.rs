@@ -39,7 +39,10 @@ fn cache_path(home: &Path, key: &str) -> PathBuf {
 fn publish(staging: Staging, path: &Path) {
     // If another keeper was quicker, its copy stands.
     let _ = staging.publish(path);
-    let mut all: Vec<_> = stored::entries(&path.with_file_name("")).filter(|(name, _)| !name.starts_with('.')).map(|(_, path)| path).collect();
+    let mut all: Vec<_> = stored::entries(&path.with_file_name(""))
+        .filter(|(name, _)| !name.starts_with('.'))
+        .map(|(_, path)| path)
+        .collect();
     all.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().and_then(|folder| folder.modified()).ok()));
     all.iter().skip(KEPT).for_each(|path| _ = fs::remove_dir_all(path));
 }
@@ -58,13 +61,22 @@ impl Template {
             return None;
         }
         let berth = concat!(env!("CARGO_PKG_VERSION"), env!("BERTH_AGENT_HASH"));
-        let key = format!("{berth} {} {} {} {} {}", stamp(&boot.kernel)?, keeper.spec.image_disk, options.cpus, options.memory, options.disk);
+        let key = format!(
+            "{berth} {} {} {} {} {}",
+            stamp(&boot.kernel)?,
+            keeper.spec.image_disk,
+            options.cpus,
+            options.memory,
+            options.disk
+        );
         Some(Self(cache_path(&boot.home, &key)))
     }
 
     /// Opens the template and copies its disk to `disk`. A damaged one is discarded.
     pub fn take(&self, disk: &Path) -> Option<Snapshot> {
-        let recorded = || fs::read_to_string(self.0.join("stamps")).ok().filter(|recorded| Some(recorded) == stamps(&self.0).as_ref());
+        let recorded = || {
+            fs::read_to_string(self.0.join("stamps")).ok().filter(|recorded| Some(recorded) == stamps(&self.0).as_ref())
+        };
         let Some((before, snapshot)) = recorded().and_then(|before| Some((before, open_machine(&self.0).ok()?))) else {
             self.discard();
             return None;
@@ -85,7 +97,8 @@ impl Template {
     pub async fn save(&self, machine: &Machine, disk: &Path) -> Result {
         let staging = Staging::new(&self.0.with_file_name(""))?;
         machine.set_paused(true).await?;
-        let saved = machine.save(staging.path()).await.and_then(|()| stored::copy_sparse(disk, &staging.path().join("disk")));
+        let saved =
+            machine.save(staging.path()).await.and_then(|()| stored::copy_sparse(disk, &staging.path().join("disk")));
         machine.set_paused(false).await?;
         saved?;
         fs::write(staging.path().join("stamps"), stamps(staging.path()).unwrap_or_default())?;
@@ -106,14 +119,32 @@ pub fn blank_disk(home: &Path, bytes: u64, disk: &Path) -> Result {
     stored::private().open(&blank).and_then(|file| file.set_len(bytes)).map_err(at(&blank))?;
     // A new sparse file reads as zeros, so nothing needs clearing.
     let output = Command::new("mke2fs")
-        .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-O", "^resize_inode,sparse_super2"])
+        .args([
+            "-q",
+            "-F",
+            "-t",
+            "ext4",
+            "-b",
+            "4096",
+            "-I",
+            "256",
+            "-i",
+            "8192",
+            "-m",
+            "0",
+            "-O",
+            "^resize_inode,sparse_super2",
+        ])
         .args(["-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"])
         .arg(&blank)
         .env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin".into())))
         .output()
         .or_else(|error| invalid(format!("cannot run mke2fs: {error}; install e2fsprogs")))?;
     if !output.status.success() {
-        return invalid(format!("mke2fs failed: {}; check that BERTH_HOME has room", text::plain(String::from_utf8_lossy(&output.stderr).trim())));
+        return invalid(format!(
+            "mke2fs failed: {}; check that BERTH_HOME has room",
+            text::plain(String::from_utf8_lossy(&output.stderr).trim())
+        ));
     }
     stored::copy_sparse(&blank, disk)?;
     publish(staging, &cached);

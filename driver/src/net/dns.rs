@@ -29,21 +29,25 @@ pub struct Resolution {
 
 pub fn system_resolvers() -> Vec<SocketAddr> {
     let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let servers = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok());
+    let servers =
+        text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok());
     servers.map(|address| SocketAddr::new(address, 53)).collect()
 }
 
 /// Answers one request from a guest. The answer to a `datagram` is cut to the size that the request announces.
 pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolvers: &[SocketAddr]) -> Resolution {
     let Ok(request) = Message::from_vec(request) else { return Resolution::default() };
-    let ([query], OpCode::Query) = (&request.queries[..], request.metadata.op_code) else { return Resolution::default() };
+    let ([query], OpCode::Query) = (&request.queries[..], request.metadata.op_code) else {
+        return Resolution::default();
+    };
     let ascii = query.name().to_lowercase().to_ascii();
     // A dot inside a label must not pass for the border of an allowed domain.
     let (name, escaped) = (ascii.trim_end_matches('.').to_owned(), ascii.contains('\\'));
     let denied = name != HOST_ALIAS && (escaped || !network.may_resolve(&name));
     let mut response = Message::response(request.metadata.id, OpCode::Query);
     response.add_query(query.clone());
-    (response.metadata.recursion_desired, response.metadata.recursion_available) = (request.metadata.recursion_desired, true);
+    (response.metadata.recursion_desired, response.metadata.recursion_available) =
+        (request.metadata.recursion_desired, true);
     if denied {
         // A refusal would only make the guest's library ask again.
         response.metadata.response_code = ResponseCode::NXDomain;
@@ -51,7 +55,8 @@ pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolver
         let record = Record::from_rdata(query.name().clone(), 60, RData::A(HOST_ALIAS_ADDRESS.into()));
         response.answers.extend((query.query_type() == RecordType::A).then_some(record));
     } else if let Ok(Some(answer)) = tokio::time::timeout(PATIENCE, ask_all(query, resolvers)).await {
-        (response.metadata.response_code, response.answers, response.authorities) = (answer.metadata.response_code, answer.answers, answer.authorities);
+        (response.metadata.response_code, response.answers, response.authorities) =
+            (answer.metadata.response_code, answer.answers, answer.authorities);
     } else {
         response.metadata.response_code = ResponseCode::ServFail;
     }
@@ -68,7 +73,10 @@ pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolver
 async fn ask_all(query: &Query, resolvers: &[SocketAddr]) -> Option<Message> {
     let (mut asked, mut waiting) = (JoinSet::new(), resolvers.iter().chain(resolvers));
     loop {
-        let more = waiting.next().map(|resolver| asked.spawn(ask(Query::query(query.name().to_lowercase(), query.query_type()), *resolver))).is_some();
+        let more = waiting
+            .next()
+            .map(|resolver| asked.spawn(ask(Query::query(query.name().to_lowercase(), query.query_type()), *resolver)))
+            .is_some();
         tokio::select! {
             result = asked.join_next() => if let Ok(Ok(answer)) = result? {
                 return Some(answer);
@@ -83,7 +91,11 @@ async fn ask(query: Query, resolver: SocketAddr) -> io::Result<Message> {
     request.metadata.recursion_desired = true;
     request.add_query(query).set_edns(Edns::new().set_max_payload(DATAGRAM).clone());
     let bytes = request.to_vec().map_err(io::Error::other)?;
-    let fitting = |bytes: &[u8]| Message::from_vec(bytes).ok().filter(|answer| answer.metadata.id == request.metadata.id && answer.queries == request.queries);
+    let fitting = |bytes: &[u8]| {
+        Message::from_vec(bytes)
+            .ok()
+            .filter(|answer| answer.metadata.id == request.metadata.id && answer.queries == request.queries)
+    };
     let any: IpAddr = if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let (socket, mut buffer) = (UdpSocket::bind(SocketAddr::new(any, 0)).await?, vec![0; 4096]);
     socket.connect(resolver).await?;
@@ -97,6 +109,7 @@ async fn ask(query: Query, resolver: SocketAddr) -> io::Result<Message> {
         stream.read_exact(&mut buffer).await?;
         answer = fitting(&buffer);
     }
-    let useful = |answer: &Message| matches!(answer.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+    let useful =
+        |answer: &Message| matches!(answer.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
     answer.filter(useful).ok_or_else(|| io::Error::other("the resolver has no answer"))
 }

@@ -40,14 +40,19 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self> {
         let host = |text: &str| {
             let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-            if let Ok(range) = bare.parse::<IpNet>().or_else(|_| bare.parse().map(|address: IpAddr| address.to_canonical().into())) {
+            if let Ok(range) =
+                bare.parse::<IpNet>().or_else(|_| bare.parse().map(|address: IpAddr| address.to_canonical().into()))
+            {
                 return Some(Host::Range(range));
             }
             let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
             let labels = name.strip_prefix("*.").unwrap_or(&name);
-            let is_label = |label: &str| (1..64).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+            let is_label = |label: &str| {
+                (1..64).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+            };
             // A name that ends in a number is a mistyped address.
-            let valid = labels.split('.').all(is_label) && labels.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_err());
+            let valid = labels.split('.').all(is_label)
+                && labels.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_err());
             valid.then(|| name.strip_prefix('*').map_or(Host::Name(name.clone()), |suffix| Host::Below(suffix.into())))
         };
         let with_port = || {
@@ -55,7 +60,14 @@ impl FromStr for Rule {
             Some(Self { host: host(rest)?, port: Some(port.parse().ok().filter(|port| *port != 0)?) })
         };
         let rule = host(text).map(|host| Self { host, port: None }).or_else(with_port);
-        rule.map_or_else(|| invalid(format!("{text:?} is no rule; write a name, *.name, an address or a CIDR range, with an optional :PORT")), Ok)
+        rule.map_or_else(
+            || {
+                invalid(format!(
+                    "{text:?} is no rule; write a name, *.name, an address or a CIDR range, with an optional :PORT"
+                ))
+            },
+            Ok,
+        )
     }
 }
 
@@ -126,9 +138,14 @@ pub struct Verdict {
 fn is_public(address: IpAddr, own: &[IpAddr]) -> bool {
     match address {
         // NAT64 leads to the IPv4 address at its end.
-        IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => is_public(Ipv4Addr::from_bits(v6.to_bits() as u32).into(), own),
+        IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
+            is_public(Ipv4Addr::from_bits(v6.to_bits() as u32).into(), own)
+        }
         IpAddr::V6(v6) if v6.segments()[0] >> 13 != 1 => false,
-        _ => !own.contains(&address) && NOT_PUBLIC.iter().all(|range| range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address))),
+        _ => {
+            !own.contains(&address)
+                && NOT_PUBLIC.iter().all(|range| range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)))
+        }
     }
 }
 
@@ -171,18 +188,28 @@ impl Network {
         } else {
             // Whoever controls a name chooses its addresses, so a name opens only public ones.
             let by_name = |rule: &Rule| names.iter().find(|name| public && rule.covers_name(name));
-            let rule = rules.find(|rule| matches!(rule.host, Host::Range(range) if range.contains(&address)) || by_name(rule).is_some());
+            let rule = rules.find(|rule| {
+                matches!(rule.host, Host::Range(range) if range.contains(&address)) || by_name(rule).is_some()
+            });
             let name = rule.and_then(by_name).or(names.last()).cloned();
             (address, name, rule.map(Rule::to_string).or((self.public && public).then(|| "--net public".into())))
         };
-        Verdict { dial: rule.is_some().then_some(SocketAddr::new(dial, port)), name, rule: rule.unwrap_or(self.default_rule().into()) }
+        Verdict {
+            dial: rule.is_some().then_some(SocketAddr::new(dial, port)),
+            name,
+            rule: rule.unwrap_or(self.default_rule().into()),
+        }
     }
 }
 
 /// The addresses of this host's interfaces, now.
 pub fn own_addresses() -> nix::Result<Vec<IpAddr>> {
     let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| interface.address);
-    Ok(addresses.filter_map(|any| any.as_sockaddr_in().map(|v4| v4.ip().into()).or(any.as_sockaddr_in6().map(|v6| v6.ip().into()))).collect())
+    Ok(addresses
+        .filter_map(|any| {
+            any.as_sockaddr_in().map(|v4| v4.ip().into()).or(any.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        })
+        .collect())
 }
 
 #[cfg(test)]
@@ -190,7 +217,10 @@ mod tests {
     use super::*;
 
     fn dial(network: &Network, to: &str, name: &str) -> Option<String> {
-        network.decide(to.parse().unwrap(), &[name.into()], &["93.184.216.1".parse().unwrap()]).dial.map(|to| to.to_string())
+        network
+            .decide(to.parse().unwrap(), &[name.into()], &["93.184.216.1".parse().unwrap()])
+            .dial
+            .map(|to| to.to_string())
     }
 
     fn only(rules: &[&str]) -> Network {
@@ -199,9 +229,24 @@ mod tests {
 
     #[test]
     fn public_refuses_every_spelling_of_what_is_not() {
-        let v4 = ["127.0.0.1", "0.0.0.0", "10.1.2.3", "100.100.100.200", "169.254.169.254", "172.31.0.1", "192.168.127.254", "255.255.255.255", "93.184.216.1"];
-        let spelled = v4.iter().flat_map(|v4| [format!("{v4}:80"), format!("[::ffff:{v4}]:80"), format!("[::{v4}]:80"), format!("[64:ff9b::{v4}]:80")]);
-        for to in spelled.chain(["[::1]:80", "[::]:80", "[fe80::1]:80", "[fd00:ec2::254]:80", "[2002:7f00:1::]:80", "[ff02::1]:80"].map(Into::into)) {
+        let v4 = [
+            "127.0.0.1",
+            "0.0.0.0",
+            "10.1.2.3",
+            "100.100.100.200",
+            "169.254.169.254",
+            "172.31.0.1",
+            "192.168.127.254",
+            "255.255.255.255",
+            "93.184.216.1",
+        ];
+        let spelled = v4.iter().flat_map(|v4| {
+            [format!("{v4}:80"), format!("[::ffff:{v4}]:80"), format!("[::{v4}]:80"), format!("[64:ff9b::{v4}]:80")]
+        });
+        for to in spelled.chain(
+            ["[::1]:80", "[::]:80", "[fe80::1]:80", "[fd00:ec2::254]:80", "[2002:7f00:1::]:80", "[ff02::1]:80"]
+                .map(Into::into),
+        ) {
             assert_eq!(dial(&Network::public(), &to, "any.example"), None, "{to}");
         }
         assert_eq!(dial(&Network::public(), "[::ffff:93.184.216.34]:80", "").unwrap(), "93.184.216.34:80");
@@ -231,7 +276,14 @@ mod tests {
     #[test]
     fn only_the_alias_by_name_opens_the_hosts_loopback() {
         assert_eq!(dial(&only(&["host.berth.internal:8080"]), "192.168.127.254:8080", "").unwrap(), "127.0.0.1:8080");
-        assert_eq!(dial(&only(&["host.berth.internal:8080", "*.internal", "192.168.0.0/16"]), "192.168.127.254:22", HOST_ALIAS), None);
+        assert_eq!(
+            dial(
+                &only(&["host.berth.internal:8080", "*.internal", "192.168.0.0/16"]),
+                "192.168.127.254:22",
+                HOST_ALIAS
+            ),
+            None
+        );
     }
 
     #[test]

@@ -38,16 +38,35 @@ pub enum Call {
     /// Answered once the sandbox has booted.
     Ready,
     /// From whoever launched the keeper: starts the main process.
-    Main { view: View, on_disconnect: OnDisconnect },
+    Main {
+        view: View,
+        on_disconnect: OnDisconnect,
+    },
     /// `durable` if the caller chose the id, and so may ask again in a later generation.
-    Start { id: ProcessId, durable: bool, spec: ProcessSpec, view: View, on_disconnect: OnDisconnect },
-    Attach { id: ProcessId, view: View },
+    Start {
+        id: ProcessId,
+        durable: bool,
+        spec: ProcessSpec,
+        view: View,
+        on_disconnect: OnDisconnect,
+    },
+    Attach {
+        id: ProcessId,
+        view: View,
+    },
     Copy(CopyJob),
-    Ssh { authorized: [u8; 32] },
-    Connect { port: u16 },
+    Ssh {
+        authorized: [u8; 32],
+    },
+    Connect {
+        port: u16,
+    },
     /// Listens for as long as the connection lasts.
     Forward(Port),
-    Signal { id: ProcessId, signal: u8 },
+    Signal {
+        id: ProcessId,
+        signal: u8,
+    },
     Status,
     Processes,
     Channels,
@@ -58,7 +77,11 @@ pub enum Call {
     Snapshot(PathBuf),
     Stop(Duration),
     /// For tests of debug builds: ends a supervised task of the keeper or the agent.
-    Sabotage { task: String, in_guest: bool, panic: bool },
+    Sabotage {
+        task: String,
+        in_guest: bool,
+        panic: bool,
+    },
 }
 
 impl Envelope {

@@ -22,7 +22,10 @@ struct Sink(mpsc::Sender<Bytes>);
 
 impl Write for Sink {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Bytes::copy_from_slice(data)).map(|()| data.len()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        self.0
+            .blocking_send(Bytes::copy_from_slice(data))
+            .map(|()| data.len())
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -44,13 +47,16 @@ impl Read for Source {
 
 impl Sandbox {
     async fn copy_channel(&self, job: CopyJob) -> Result<Process> {
-        Process::open(self.name().clone(), ProcessId::internal(0), self.call(Call::Copy(job)).await?).await.map_err(not_resumable)
+        Process::open(self.name().clone(), ProcessId::internal(0), self.call(Call::Copy(job)).await?)
+            .await
+            .map_err(not_resumable)
     }
 
     /// `progress` gets the size of each piece that is sent.
     pub async fn copy_in(&self, source: &Path, destination: &Path, progress: impl Fn(usize)) -> Result {
         source.symlink_metadata().map_err(crate::error::at(source))?;
-        let helper = self.copy_channel(CopyJob::Unpack { destination: destination.as_os_str().as_bytes().into() }).await?;
+        let helper =
+            self.copy_channel(CopyJob::Unpack { destination: destination.as_os_str().as_bytes().into() }).await?;
         let (mut input, source, (sender, mut pieces)) = (helper.input(), source.to_owned(), mpsc::channel(4));
         let pack = blocking(move || Ok(copy::pack(&source, io::BufWriter::with_capacity(128 << 10, Sink(sender)))?));
         let send = async move {
@@ -72,7 +78,8 @@ impl Sandbox {
         let (destination, (sender, pieces)) = (destination.to_owned(), mpsc::channel(4));
         // The guest does not get to choose the name.
         let root = copy::root_name(source).to_owned();
-        let unpack = blocking(move || Ok(copy::unpack(Source(pieces, Bytes::new()), Some(&root), &destination, HOST_MODES)?));
+        let unpack =
+            blocking(move || Ok(copy::unpack(Source(pieces, Bytes::new()), Some(&root), &destination, HOST_MODES)?));
         let (unpacked, packed) = tokio::join!(unpack, finish(helper, Some(sender), progress));
         packed.and(unpacked)
     }
@@ -98,8 +105,12 @@ async fn finish(mut helper: Process, sink: Option<mpsc::Sender<Bytes>>, progress
                 }
             }
             (ProcessEvent::Exited(status), _) if status.success() => return Ok(()),
-            (ProcessEvent::Exited(status), _) if complaint.is_empty() => return invalid(format!("the guest's end of the copy ended with status {}", status.code())),
-            (ProcessEvent::Exited(_), _) => return invalid(format!("in the guest: {}", String::from_utf8_lossy(&complaint).trim())),
+            (ProcessEvent::Exited(status), _) if complaint.is_empty() => {
+                return invalid(format!("the guest's end of the copy ended with status {}", status.code()));
+            }
+            (ProcessEvent::Exited(_), _) => {
+                return invalid(format!("in the guest: {}", String::from_utf8_lossy(&complaint).trim()));
+            }
             _ => {}
         }
     }

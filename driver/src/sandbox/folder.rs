@@ -6,16 +6,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use berth_runtime::fd::Fd;
-use nix::errno::Errno;
+use berth_runtime::pidfd::Pidfd;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
-use tokio::io::Interest;
 
 use super::info::Status;
 use super::spec::Spec;
@@ -30,21 +28,6 @@ pub struct Folder {
     pub home: PathBuf,
     pub name: Name,
     pub path: PathBuf,
-}
-
-/// A process that is named by a descriptor, so that its number cannot come to mean another.
-#[derive(Debug)]
-pub struct KeeperProcess(OwnedFd);
-
-impl KeeperProcess {
-    pub fn signal(&self, signal: Signal) {
-        // SAFETY: the one pointer argument may be null.
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal as i32, 0, 0) };
-    }
-
-    pub async fn ended(&self) -> Result {
-        Ok(Fd::from_nonblocking(self.0.try_clone()?)?.when(Interest::READABLE, |_| Ok(())).await?)
-    }
 }
 
 pub fn whole_file_lock() -> libc::flock {
@@ -94,7 +77,9 @@ impl Folder {
     }
 
     pub fn open(&self) -> Result<File> {
-        File::open(&self.path).map_err(|error| if error.kind() == io::ErrorKind::NotFound { self.missing() } else { at(&self.path)(error) })
+        File::open(&self.path).map_err(|error| {
+            if error.kind() == io::ErrorKind::NotFound { self.missing() } else { at(&self.path)(error) }
+        })
     }
 
     pub async fn lock(&self) -> Result<File> {
@@ -153,7 +138,14 @@ impl Folder {
             // Unless it wrote its last word in between.
             if self.written_status()? == status {
                 let reason = Some("the keeper died".into());
-                return Ok(Status { state: State::Crashed, reason, keeper_pid: None, vmm_pid: None, ports: Vec::new(), ..status });
+                return Ok(Status {
+                    state: State::Crashed,
+                    reason,
+                    keeper_pid: None,
+                    vmm_pid: None,
+                    ports: Vec::new(),
+                    ..status
+                });
             }
         }
     }
@@ -165,11 +157,10 @@ impl Folder {
         Ok((lock.l_type != libc::F_UNLCK as i16).then_some(lock.l_pid))
     }
 
-    pub fn keeper(&self) -> Result<Option<KeeperProcess>> {
+    pub fn keeper(&self) -> Result<Option<Pidfd>> {
         let Some(pid) = self.keeper_pid()? else { return Ok(None) };
-        // SAFETY: the call takes no pointer, and returns a new descriptor that nothing else owns.
-        let process = unsafe { Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0)).map(|fd| OwnedFd::from_raw_fd(fd as i32)) };
-        if self.keeper_pid()? == Some(pid) { Ok(Some(KeeperProcess(process?))) } else { Ok(None) }
+        let process = Pidfd::open(pid);
+        if self.keeper_pid()? == Some(pid) { Ok(Some(process?)) } else { Ok(None) }
     }
 
     /// Ends any keeper with `signal`, by force if need be, and waits until no process has the disk.

@@ -22,8 +22,8 @@ use super::info::Status;
 use crate::error::{at, invalid};
 use crate::stored::{self, Log};
 use crate::{
-    ChannelInfo, ChannelState, Close, CloseReason, Error, Event, Exec, Happening, Name, Port, Position, Process, ProcessId,
-    ProcessInfo, Refusal, Result, SandboxInfo, Side, State, Stats, View, ssh, text,
+    ChannelInfo, ChannelState, Close, CloseReason, Error, Event, Exec, Happening, Name, Port, Position, Process,
+    ProcessId, ProcessInfo, Refusal, Result, SandboxInfo, Side, State, Stats, View, ssh, text,
 };
 
 /// A keeper that takes longer than this to describe itself counts as unresponsive.
@@ -61,7 +61,11 @@ impl Sandbox {
     /// The stored status, if it is still this generation's.
     fn status(&self) -> Result<Status> {
         let status = self.folder.status()?;
-        if self.folder.spec()?.id == self.id && status.generation == self.generation { Ok(status) } else { Err(Refusal::Stale(self.generation).into()) }
+        if self.folder.spec()?.id == self.id && status.generation == self.generation {
+            Ok(status)
+        } else {
+            Err(Refusal::Stale(self.generation).into())
+        }
     }
 
     pub(crate) async fn call(&self, call: Call) -> Result<Link> {
@@ -69,7 +73,9 @@ impl Sandbox {
         let path = Folder::short_path(&folder).join("socket");
         let socket = match UnixStream::connect(&path).await {
             // The keeper's queue is full, so this waits for a place in it.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(stored::blocking(|| Ok(std::os::unix::net::UnixStream::connect(path)?)).await?),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Ok(stored::blocking(|| Ok(std::os::unix::net::UnixStream::connect(path)?)).await?)
+            }
             socket => socket.and_then(UnixStream::into_std),
         };
         let mut link = match socket {
@@ -81,7 +87,9 @@ impl Sandbox {
         };
         // Any other failure shows when the answer is read, and there may be a refusal to read first.
         match link.send(Envelope { sandbox: self.id.clone(), generation: self.generation, call }.frame()?).await {
-            Err(LinkError::Frame(FrameError::Oversized { .. })) => invalid("the command and its environment exceed the limit of 2 MiB"),
+            Err(LinkError::Frame(FrameError::Oversized { .. })) => {
+                invalid("the command and its environment exceed the limit of 2 MiB")
+            }
             _ => Ok(link),
         }
     }
@@ -137,10 +145,17 @@ impl Sandbox {
 
     /// Opens a channel to a process. It works after the VM has ended too, for what outlasts that.
     pub async fn attach(&self, id: &ProcessId, view: View) -> Result<Process> {
-        let live = async { Process::open(self.name().clone(), id.clone(), self.call(Call::Attach { id: id.clone(), view }).await?).await };
+        let live = async {
+            Process::open(self.name().clone(), id.clone(), self.call(Call::Attach { id: id.clone(), view }).await?)
+                .await
+        };
         match live.await {
             Err(Error::NotRunning { .. }) => {}
-            Err(Error::ChannelLost { close, .. }) if close.reason != CloseReason::Unanswered && close.by == Side::Host => self.ended().await?,
+            Err(Error::ChannelLost { close, .. })
+                if close.reason != CloseReason::Unanswered && close.by == Side::Host =>
+            {
+                self.ended().await?
+            }
             process => return process,
         }
         let record = history::load(&self.folder)?.get(id).cloned().ok_or_else(|| Refusal::NoSuchProcess(id.clone()))?;
@@ -168,7 +183,8 @@ impl Sandbox {
     pub async fn channels(&self, all: bool) -> Result<Vec<ChannelInfo>> {
         let live: Option<Vec<ChannelInfo>> = self.ask_if_running(Call::Channels).await?;
         let running = live.is_some().then_some(self.generation);
-        let mut channels: HashMap<_, _> = live.into_iter().flatten().map(|channel| (channel.id.clone(), channel)).collect();
+        let mut channels: HashMap<_, _> =
+            live.into_iter().flatten().map(|channel| (channel.id.clone(), channel)).collect();
         for event in if all { self.stored_events()? } else { Vec::new() } {
             match event.what {
                 Happening::ChannelClosed(channel) => _ = channels.insert(channel.id.clone(), channel),
@@ -177,7 +193,10 @@ impl Sandbox {
             }
         }
         let mut channels: Vec<_> = channels.into_values().collect();
-        for orphan in channels.iter_mut().filter(|channel| channel.state != ChannelState::Closed && Some(channel.generation) != running) {
+        for orphan in channels
+            .iter_mut()
+            .filter(|channel| channel.state != ChannelState::Closed && Some(channel.generation) != running)
+        {
             orphan.close(&Close::new(CloseReason::SandboxCrashed, Side::Host).because("the keeper died"), None);
         }
         channels.sort_by_key(|channel| (channel.generation, channel.id.len(), channel.id.clone()));
@@ -228,13 +247,13 @@ impl Sandbox {
                 // A keeper of another version still understands this.
                 Err(_) => keeper.signal(Signal::SIGTERM),
             }
-            keeper.ended().await
+            Ok(keeper.ended().await?)
         };
         match timeout(grace.saturating_add(STOP_PATIENCE), stop).await {
             Ok(stopped) => stopped,
             Err(_) => {
                 keeper.signal(Signal::SIGKILL);
-                keeper.ended().await
+                Ok(keeper.ended().await?)
             }
         }
     }
@@ -242,7 +261,7 @@ impl Sandbox {
     /// Waits until this generation's keeper has ended.
     pub async fn ended(&self) -> Result {
         match self.folder.keeper()?.filter(|_| !matches!(self.status(), Err(Error::Refused(_)))) {
-            Some(keeper) => keeper.ended().await,
+            Some(keeper) => Ok(keeper.ended().await?),
             None => Ok(()),
         }
     }
@@ -313,7 +332,9 @@ impl Events {
                 None => self.link = None,
             }
             let whole = self.partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            self.ready.extend(self.partial[..whole].split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()));
+            self.ready.extend(
+                self.partial[..whole].split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()),
+            );
             self.partial.drain(..whole);
         }
         Ok(self.ready.pop_front())

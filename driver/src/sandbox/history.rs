@@ -22,7 +22,9 @@ pub fn load(folder: &Folder) -> Result<Ledger> {
 /// The files that hold a stream of the main process, each with the offset of its first byte, in order.
 fn segments(folder: &Folder, stream: Stream) -> Vec<(u64, PathBuf)> {
     let prefix = format!("main.{stream}.");
-    let mut all: Vec<_> = stored::entries(&folder.path).filter_map(|(name, path)| Some((name.strip_prefix(&prefix)?.parse().ok()?, path))).collect();
+    let mut all: Vec<_> = stored::entries(&folder.path)
+        .filter_map(|(name, path)| Some((name.strip_prefix(&prefix)?.parse().ok()?, path)))
+        .collect();
     all.sort();
     all
 }
@@ -47,7 +49,10 @@ impl Recorder {
         if self.segment.as_ref().is_none_or(|(start, _)| self.offset - start >= KEPT_PER_STREAM) {
             // After a failed write nothing older is kept, because what is kept must have no gap.
             let previous = self.segment.as_ref().map(|(start, _)| *start);
-            segments(folder, self.stream).into_iter().filter(|(start, _)| Some(*start) != previous).for_each(|(_, path)| _ = fs::remove_file(path));
+            segments(folder, self.stream)
+                .into_iter()
+                .filter(|(start, _)| Some(*start) != previous)
+                .for_each(|(_, path)| _ = fs::remove_file(path));
             let file = stored::private().open(folder.file(&format!("main.{}.{}", self.stream, self.offset)));
             self.segment = file.ok().map(|file| (self.offset, file));
         }
@@ -59,7 +64,9 @@ impl Recorder {
 /// Answers for a process whose VM has ended, as the agent would have.
 pub async fn replay(folder: &Folder, record: &Record, view: View, link: &mut Link) -> Result<(), LinkError> {
     let stored = PerStream::from_fn(|stream| if record.id.is_main() { segments(folder, stream) } else { Vec::new() });
-    let stored_end = |stream| stored[stream].last().and_then(|(start, path): &(u64, PathBuf)| Some(start + path.metadata().ok()?.len()));
+    let stored_end = |stream| {
+        stored[stream].last().and_then(|(start, path): &(u64, PathBuf)| Some(start + path.metadata().ok()?.len()))
+    };
     let end = Offsets::from_fn(|stream| stored_end(stream).unwrap_or(0).max(record.written[stream]));
     let whole = |stream: Stream| stored[stream].first().filter(|_| stored_end(stream) == Some(end[stream]));
     let oldest = Offsets::from_fn(|stream| whole(stream).map_or(end[stream], |(start, _)| *start));
@@ -67,7 +74,9 @@ pub async fn replay(folder: &Folder, record: &Record, view: View, link: &mut Lin
     let from = match (view, record.fate) {
         (View::Exit | View::Nothing, Fate::Exited(_)) => Ok(end),
         (View::Follow { from: from @ crate::Position::At { .. }, .. }, Fate::Exited(_)) => resolve(from, oldest, end),
-        (View::Kept | View::Follow { .. }, Fate::Exited(_)) if oldest == end && end != Offsets::default() => resolve(crate::Position::START, oldest, end),
+        (View::Kept | View::Follow { .. }, Fate::Exited(_)) if oldest == end && end != Offsets::default() => {
+            resolve(crate::Position::START, oldest, end)
+        }
         (_, Fate::Exited(_)) => Ok(oldest),
         (View::Kept, _) if record.id.is_main() => Ok(oldest),
         (View::Follow { from, .. }, _) if record.id.is_main() => resolve(from, oldest, end),
@@ -77,7 +86,8 @@ pub async fn replay(folder: &Folder, record: &Record, view: View, link: &mut Lin
         Ok(from) => from,
         Err(refusal) => return link.send(Message::Refused(refusal)).await,
     };
-    link.send(Message::Attached(Attached { pid: record.pid.unwrap_or(0), terminal: false, from, input_offset: 0 })).await?;
+    link.send(Message::Attached(Attached { pid: record.pid.unwrap_or(0), terminal: false, from, input_offset: 0 }))
+        .await?;
     for stream in Stream::BOTH.into_iter().filter(|stream| from[*stream] < end[*stream]) {
         for (start, path) in &stored[stream] {
             let (mut file, mut chunk) = (File::open(path)?, vec![0; MAX_DATA]);

@@ -72,7 +72,8 @@ pub struct SandboxInfo {
 
 impl SandboxInfo {
     pub(crate) fn new(spec: Spec, status: Status) -> Self {
-        let (Status { state, reason, generation, engine, keeper_pid, vmm_pid, ports }, options) = (status, spec.options);
+        let (Status { state, reason, generation, engine, keeper_pid, vmm_pid, ports }, options) =
+            (status, spec.options);
         Self {
             name: spec.name,
             state,
@@ -169,7 +170,8 @@ pub struct ChannelInfo {
 
 impl ChannelInfo {
     pub(crate) fn close(&mut self, close: &Close, at: Option<String>) {
-        (self.state, self.reason, self.closed_by, self.closed_at) = (ChannelState::Closed, Some(close.reason), Some(close.by), at);
+        (self.state, self.reason, self.closed_by, self.closed_at) =
+            (ChannelState::Closed, Some(close.reason), Some(close.by), at);
         self.detail = Some(close.detail.clone()).filter(|detail| !detail.is_empty());
     }
 }

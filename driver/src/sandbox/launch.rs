@@ -39,7 +39,10 @@ pub struct Boot {
 pub fn plan(settings: &Settings, spec: &Spec, generation: u64) -> Result<Boot> {
     let (engine, _) = spec.options.engine.resolve()?;
     if spec.options.volumes.len() > engine.max_shares() {
-        return invalid(format!("the {engine} engine shares at most {} folders; share one that holds several", engine.max_shares()));
+        return invalid(format!(
+            "the {engine} engine shares at most {} folders; share one that holds several",
+            engine.max_shares()
+        ));
     }
     let kernel = kernel::find(settings, spec.options.kernel.as_deref())?;
     let (home, name, resolvers) = (settings.home.clone(), spec.name.clone(), settings.resolvers.clone());
@@ -53,7 +56,14 @@ pub struct Launched {
 }
 
 /// `lock` is the folder's, and passes to the keeper.
-pub async fn start(settings: &Settings, folder: Folder, lock: File, spec: &Spec, boot: Boot, call: Call) -> Result<Launched> {
+pub async fn start(
+    settings: &Settings,
+    folder: Folder,
+    lock: File,
+    spec: &Spec,
+    boot: Boot,
+    call: Call,
+) -> Result<Launched> {
     folder.disk_released().await?;
     let (near, far) = UnixStream::pair()?;
     let (mut link, has_main) = (Link::new(Fd::new(near)?), matches!(call, Call::Main { .. }));
@@ -64,7 +74,10 @@ pub async fn start(settings: &Settings, folder: Folder, lock: File, spec: &Spec,
     // It leaves a child behind and exits at once, so that the keeper is no child of ours.
     if let Err(error) = keeper.stdin(lock).stdout(OwnedFd::from(far)).stderr(Stdio::null()).status() {
         boot.new.then(|| folder.erase());
-        return invalid(format!("cannot run {}: {error}; install berth, or name it in BERTH_PROGRAM", settings.program.display()));
+        return invalid(format!(
+            "cannot run {}: {error}; install berth, or name it in BERTH_PROGRAM",
+            settings.program.display()
+        ));
     }
     let tether = spec.options.tethered.then(|| link.reader.socket().clone());
     Ok(Launched { sandbox: Sandbox::new(folder, spec.id.clone(), boot.generation, tether), link, has_main })

@@ -16,7 +16,10 @@ use tokio::io::{AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinHandle;
 
 use super::call::unexpected;
-use crate::{Close, CloseReason, Error, ExitStatus, Name, Offsets, OnDisconnect, ProcessEvent, ProcessId, ProcessSpec, Refusal, Result, Side, Stream, WindowSize};
+use crate::{
+    Close, CloseReason, Error, ExitStatus, Name, Offsets, OnDisconnect, ProcessEvent, ProcessId, ProcessSpec, Refusal,
+    Result, Side, Stream, WindowSize,
+};
 
 /// A command to run in a sandbox.
 #[derive(Debug, Clone, Default)]
@@ -29,7 +32,10 @@ pub struct Exec {
 
 impl Exec {
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { spec: ProcessSpec { argv: argv.into_iter().map(Into::into).collect(), ..ProcessSpec::default() }, ..Self::default() }
+        Self {
+            spec: ProcessSpec { argv: argv.into_iter().map(Into::into).collect(), ..ProcessSpec::default() },
+            ..Self::default()
+        }
     }
 
     pub fn id(self, id: ProcessId) -> Self {
@@ -89,7 +95,12 @@ impl Process {
     pub(crate) async fn open(sandbox: Name, id: ProcessId, mut link: Link) -> Result<Self> {
         match link.next().await {
             Ok(Frame::Message(Message::Attached(attached))) => {
-                let shared = Shared { progress: Progress::new(&attached), writer: link.writer, over: false, awaiting_credit: None };
+                let shared = Shared {
+                    progress: Progress::new(&attached),
+                    writer: link.writer,
+                    over: false,
+                    awaiting_credit: None,
+                };
                 Ok(Self { sandbox, id, attached, reader: link.reader, shared: Arc::new(Mutex::new(shared)) })
             }
             Ok(Frame::Message(Message::Refused(refusal))) => Err(refusal.into()),
@@ -142,7 +153,12 @@ impl Process {
             };
             shared.over |= matches!(event, Err(_) | Ok(Some(ProcessEvent::Exited(_))));
             shared.awaiting_credit.take_if(|_| !is_output).into_iter().for_each(Waker::wake);
-            let lost = |close| Error::ChannelLost { sandbox: self.sandbox.clone(), id: self.id.clone(), offsets: shared.progress.offsets(), close };
+            let lost = |close| Error::ChannelLost {
+                sandbox: self.sandbox.clone(),
+                id: self.id.clone(),
+                offsets: shared.progress.offsets(),
+                close,
+            };
             if let Some(event) = event.map_err(lost)? {
                 return Ok(event);
             }
@@ -190,7 +206,10 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         // An `Input` or a `Remote` may outlive it, and must not keep the channel open.
-        let _ = nix::sys::socket::shutdown(std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(self.reader.socket())), nix::sys::socket::Shutdown::Both);
+        let _ = nix::sys::socket::shutdown(
+            std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(self.reader.socket())),
+            nix::sys::socket::Shutdown::Both,
+        );
         let mut shared = self.shared.lock();
         shared.over = true;
         shared.awaiting_credit.take().into_iter().for_each(Waker::wake);

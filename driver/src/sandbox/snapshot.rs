@@ -38,7 +38,8 @@ pub struct SnapshotInfo {
 /// Reads and checks the machine in a snapshot's or a template's folder.
 pub fn open_machine(folder: &Path) -> Result<Snapshot> {
     let open = |name| File::open(folder.join(name)).map_err(at(folder.join(name)));
-    Ok(Snapshot::open(SnapshotFiles { state: open("state")?, memory: open("memory")? }).map_err(berth_vmm::Error::from)?)
+    Ok(Snapshot::open(SnapshotFiles { state: open("state")?, memory: open("memory")? })
+        .map_err(berth_vmm::Error::from)?)
 }
 
 impl Berth {
@@ -48,7 +49,8 @@ impl Berth {
 
     async fn stage(&self, sandbox: &Sandbox) -> Result<Staging> {
         let staging = Staging::new(&self.path("snapshots"))?;
-        let description = Description { created_at: text::now(), generation: sandbox.generation(), spec: sandbox.folder.spec()? };
+        let description =
+            Description { created_at: text::now(), generation: sandbox.generation(), spec: sandbox.folder.spec()? };
         sandbox.ask::<()>(Call::Snapshot(staging.path().into())).await?;
         fs::hard_link(sandbox.folder.image(), staging.path().join("image")).map_err(at(staging.path()))?;
         stored::write(&staging.path().join(DESCRIPTION), &description, false)?;
@@ -63,7 +65,8 @@ impl Berth {
         }
         let staging = self.stage(sandbox).await?;
         blocking(move || {
-            stored::entries(staging.path()).try_for_each(|(_, file)| File::open(&file).and_then(|open| open.sync_all()).map_err(at(&file)))?;
+            stored::entries(staging.path())
+                .try_for_each(|(_, file)| File::open(&file).and_then(|open| open.sync_all()).map_err(at(&file)))?;
             staging.publish(&path).map_err(|error| if path.exists() { taken } else { at(&path)(error) })
         })
         .await
@@ -72,7 +75,11 @@ impl Berth {
     /// Resumes a snapshot as a new sandbox, or in place of the one that it was taken of.
     pub async fn restore(&self, snapshot: &Name, name: &Name) -> Result<Sandbox> {
         let path = self.snapshot_path(snapshot);
-        if path.exists() { self.restore_from(&path, name, true).await } else { Err(Error::NoSuchSnapshot(snapshot.clone())) }
+        if path.exists() {
+            self.restore_from(&path, name, true).await
+        } else {
+            Err(Error::NoSuchSnapshot(snapshot.clone()))
+        }
     }
 
     /// Makes copies of a running sandbox, which share its memory until they write to it.
@@ -131,7 +138,11 @@ impl Berth {
         for (name, path) in stored::entries(&self.path("snapshots")) {
             let Ok(name) = name.parse() else { continue };
             let Some(Description { created_at, spec, .. }) = stored::read(&path.join(DESCRIPTION))? else { continue };
-            let size_bytes = ["memory", "disk"].iter().flat_map(|file| path.join(file).metadata()).map(|file| file.blocks() * 512).sum();
+            let size_bytes = ["memory", "disk"]
+                .iter()
+                .flat_map(|file| path.join(file).metadata())
+                .map(|file| file.blocks() * 512)
+                .sum();
             all.push(SnapshotInfo { name, sandbox: spec.name, image: spec.image, created_at, size_bytes });
         }
         all.sort_by(|a, b| a.name.cmp(&b.name));
@@ -146,7 +157,8 @@ impl Berth {
         }
         // It loses its name first, so that a half-removed one is never listed.
         let doomed = self.path("snapshots").join(format!(".new{}", hex::encode(text::random::<6>())));
-        fs::rename(&path, doomed).map_err(|error| if path.exists() { at(&path)(error) } else { Error::NoSuchSnapshot(name.clone()) })?;
+        fs::rename(&path, doomed)
+            .map_err(|error| if path.exists() { at(&path)(error) } else { Error::NoSuchSnapshot(name.clone()) })?;
         stored::sweep(&self.path("snapshots"));
         Ok(())
     }

@@ -92,7 +92,9 @@ impl FromStr for Port {
             let mut parts = text.strip_suffix("/tcp").unwrap_or(text).rsplitn(3, ':');
             let guest = parts.next()?.parse().ok().filter(|port| *port != 0)?;
             let host = parts.next().map_or(Some(guest), |port| port.parse().ok())?;
-            let address = parts.next().map_or(Some(IpAddr::from(Ipv4Addr::LOCALHOST)), |address| address.trim_matches(['[', ']']).parse().ok())?;
+            let address = parts.next().map_or(Some(IpAddr::from(Ipv4Addr::LOCALHOST)), |address| {
+                address.trim_matches(['[', ']']).parse().ok()
+            })?;
             Some(Self { host: SocketAddr::new(address, host), guest })
         };
         parse().map_or_else(|| invalid("write a TCP port as [[ADDRESS:]HOST_PORT:]GUEST_PORT, such as 8080:80"), Ok)
@@ -112,8 +114,11 @@ impl FromStr for Volume {
 
     /// `HOST:GUEST[:ro]`.
     fn from_str(text: &str) -> Result<Self> {
-        let (paths, read_only) = text.strip_suffix(":ro").map_or((text.strip_suffix(":rw").unwrap_or(text), false), |paths| (paths, true));
-        let Some((host, guest)) = paths.rsplit_once(':').filter(|(_, guest)| guest.starts_with('/') && !guest.trim_matches('/').is_empty()) else {
+        let (paths, read_only) =
+            text.strip_suffix(":ro").map_or((text.strip_suffix(":rw").unwrap_or(text), false), |paths| (paths, true));
+        let Some((host, guest)) =
+            paths.rsplit_once(':').filter(|(_, guest)| guest.starts_with('/') && !guest.trim_matches('/').is_empty())
+        else {
             return invalid("write a share as HOST:GUEST[:ro], where GUEST is an absolute path other than /");
         };
         match std::fs::canonicalize(host).ok().filter(|host| host.is_dir()) {
@@ -141,7 +146,11 @@ pub struct Spec {
 impl Spec {
     pub fn new(image: &Image, mut options: Options) -> Result<Self> {
         let config = image.record.config.clone();
-        let inherited = config.env.into_iter().flatten().filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into())));
+        let inherited = config
+            .env
+            .into_iter()
+            .flatten()
+            .filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into())));
         options.env = inherited.chain(options.env).collect();
         options.workdir = options.workdir.or(config.working_dir).filter(|path| !path.is_empty());
         options.user = options.user.or(config.user).filter(|user| !user.is_empty());
@@ -151,7 +160,8 @@ impl Spec {
         options.check()?;
         let [passwd, groups] = &image.record.accounts;
         // The agent has the last word on an unknown user.
-        let owner = accounts::find(options.user.as_deref().unwrap_or(""), passwd, groups).map_or((0, 0), |user| (user.uid, user.gid));
+        let owner = accounts::find(options.user.as_deref().unwrap_or(""), passwd, groups)
+            .map_or((0, 0), |user| (user.uid, user.gid));
         let id = hex::encode(text::random::<8>());
         let name = options.name.take().map_or_else(|| format!("berth-{}", &id[..8]).parse(), Ok)?;
         let (image, image_disk) = (image.record.name.clone(), image.record.disk.clone());
@@ -167,7 +177,12 @@ impl Options {
         if !(1..=berth_vmm::MAX_VCPUS).contains(&self.cpus) {
             invalid(format!("a sandbox has 1 to {} CPUs; change --cpus", berth_vmm::MAX_VCPUS))
         } else if self.memory < MIN_MEMORY + u64::from(self.cpus - 1) * (2 << 20) {
-            invalid(format!("{} MiB is too little memory for {} CPUs; give --memory at least {}M", self.memory >> 20, self.cpus, 126 + 2 * u32::from(self.cpus)))
+            invalid(format!(
+                "{} MiB is too little memory for {} CPUs; give --memory at least {}M",
+                self.memory >> 20,
+                self.cpus,
+                126 + 2 * u32::from(self.cpus)
+            ))
         } else if self.memory > host_memory {
             invalid(format!("this host has only {} MiB of memory; give --memory less", host_memory >> 20))
         } else if !DISK_SIZES.contains(&self.disk) {

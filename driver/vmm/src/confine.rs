@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
+};
 use libc::*;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
@@ -80,7 +82,12 @@ fn restrict_files(profile: Profile<'_>) -> Result<(), Box<dyn std::error::Error>
 fn filter(profile: Profile<'_>) -> Result<BpfProgram, seccompiler::BackendError> {
     let masked = |argument, mask: c_int, value: c_int| {
         let (mask, value) = (u64::from(mask as u32), u64::from(value as u32));
-        SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value)?])
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(mask),
+            value,
+        )?])
     };
     let mut rules: BTreeMap<_, _> = COMMON.iter().map(|call| (*call, Vec::new())).collect();
     rules.insert(SYS_clone, vec![masked(0, CLONE_THREAD, CLONE_THREAD)?]);

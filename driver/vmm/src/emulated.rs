@@ -31,7 +31,13 @@ const QEMU_SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,r
 /// The event for the device's own sockets; lower numbers are the queues' and the daemon's.
 const SOCKETS: u64 = 4;
 
-pub fn spawn_qemu(launch: &Launch, options: &str, console: &File, vsock: &UnixStream, shares: &[UnixStream]) -> Result<Pid, Error> {
+pub fn spawn_qemu(
+    launch: &Launch,
+    options: &str,
+    console: &File,
+    vsock: &UnixStream,
+    shares: &[UnixStream],
+) -> Result<Pid, Error> {
     let mut initramfs = File::from(memfd_create(c"initramfs", MFdFlags::MFD_CLOEXEC).during("make the initramfs")?);
     initramfs.write_all(launch.initramfs).during("write the initramfs")?;
     let mut inherited = Vec::new();

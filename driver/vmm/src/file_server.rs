@@ -39,7 +39,8 @@ fn serve<F>(files: F, share: &Share, listener: UnixListener) -> Result<Infallibl
 where
     F: FileSystem + SerializableFileSystem + Send + Sync + 'static,
 {
-    let backend = VhostUserFsBackendBuilder::default().set_thread_pool_size(0).build(files).during("start the file server")?;
+    let backend =
+        VhostUserFsBackendBuilder::default().set_thread_pool_size(0).build(files).during("start the file server")?;
     confine::apply(Profile::FileServer { folder: &share.folder, read_only: share.read_only })?;
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     let mut daemon = VhostUserDaemon::new("files".into(), Arc::new(backend), memory).during("start the file server")?;

@@ -120,7 +120,8 @@ pub unsafe fn launch(launch: Launch, scratch: &Path) -> Result<Machine, Error> {
     let (console, far_console) = pipe2(OFlag::O_CLOEXEC).during("make a pipe")?;
     let wires = Wires { control: far_control, agent: far_agent, console: far_console.into() };
     let (mut parts, mut share_sockets) = (Vec::new(), Vec::new());
-    let (log, report) = (wires.console.try_clone().during("copy a pipe")?, wires.control.try_clone().during("copy a socket")?);
+    let (log, report) =
+        (wires.console.try_clone().during("copy a pipe")?, wires.control.try_clone().during("copy a socket")?);
     let start = |role, name, keep: &[RawFd], run: Box<dyn FnOnce() -> Result<Infallible, Error> + '_>| {
         let report = (role == Role::Vmm).then(|| report.as_fd());
         // SAFETY: our caller promises that there is one thread.
@@ -188,7 +189,10 @@ unsafe fn fork_part(
         std::process::abort()
     }));
     let Err(error) = (|| {
-        tie_to(parent).and_then(|()| prctl::set_name(name)).and_then(|()| dup2_stderr(log)).during("set up a process")?;
+        tie_to(parent)
+            .and_then(|()| prctl::set_name(name))
+            .and_then(|()| dup2_stderr(log))
+            .during("set up a process")?;
         let mut keep: Vec<_> = keep.iter().copied().chain(report.map(|fd| fd.as_raw_fd())).chain([2]).collect();
         keep.sort_unstable();
         let mut first = 2;

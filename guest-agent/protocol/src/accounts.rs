@@ -38,11 +38,16 @@ pub fn find(spec: &str, passwd: &str, groups: &str) -> Result<User, Unknown> {
     let entry = entries(passwd).find(|(name, uid, _)| number(user).map_or(*name == user, |wanted| wanted == *uid));
     let uid = entry.as_ref().map(|(_, uid, _)| *uid).or(number(user)).or((user == "root").then_some(0));
     let uid = uid.ok_or_else(|| Unknown::User(user.into()))?;
-    let field = |index| entry.as_ref().and_then(|(.., rest)| rest.get(index).copied()).filter(|text: &&str| !text.is_empty());
+    let field =
+        |index| entry.as_ref().and_then(|(.., rest)| rest.get(index).copied()).filter(|text: &&str| !text.is_empty());
     let name = entry.as_ref().map(|(name, ..)| *name);
     let (gid, extra) = if group.is_empty() {
-        let lists_user = |rest: &[&str]| rest.first().is_some_and(|members| members.split(',').any(|member| Some(member) == name));
-        (field(0).and_then(number).unwrap_or(0), entries(groups).filter(|(.., rest)| lists_user(rest)).map(|(_, gid, _)| gid).collect())
+        let lists_user =
+            |rest: &[&str]| rest.first().is_some_and(|members| members.split(',').any(|member| Some(member) == name));
+        (
+            field(0).and_then(number).unwrap_or(0),
+            entries(groups).filter(|(.., rest)| lists_user(rest)).map(|(_, gid, _)| gid).collect(),
+        )
     } else {
         let named = || entries(groups).find(|(name, ..)| *name == group).map(|(_, gid, _)| gid);
         (number(group).or_else(named).ok_or_else(|| Unknown::Group(group.into()))?, Vec::new())
@@ -62,7 +67,8 @@ mod tests {
     use super::*;
 
     fn ids(spec: &str) -> Result<(u32, u32, Vec<u32>), Unknown> {
-        let user = find(spec, "root:x:0:0::/root:\r\napp:x:1000:1001::/home/app:/bin/sh\r\n", "audio:x:29:app,bob\r\n")?;
+        let user =
+            find(spec, "root:x:0:0::/root:\r\napp:x:1000:1001::/home/app:/bin/sh\r\n", "audio:x:29:app,bob\r\n")?;
         Ok((user.uid, user.gid, user.groups))
     }
 

@@ -96,7 +96,10 @@ pub enum Question {
     Freeze(bool),
     /// Sends `main_signal` to the main process and SIGTERM to the rest, kills what is left after
     /// `grace`, and flushes the disk.
-    Shutdown { grace: Duration, main_signal: u8 },
+    Shutdown {
+        grace: Duration,
+        main_signal: u8,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -128,12 +131,22 @@ pub enum Order {
     /// The keeper no longer remembers this finished process, so the agent need not.
     Forget(ProcessId),
     /// Moves the wall clock. A step, unlike a time, stays right however late it arrives.
-    StepClock { micros: i64 },
+    StepClock {
+        micros: i64,
+    },
     /// The connection that a `Notice::Dial` asked for was denied, or failed.
-    Reject { dial: u32 },
-    Resolved { query: u32, response: Vec<u8> },
+    Reject {
+        dial: u32,
+    },
+    Resolved {
+        query: u32,
+        response: Vec<u8>,
+    },
     /// Ends a supervised task, to test that its death is noticed. Only debug builds obey.
-    Sabotage { task: String, panic: bool },
+    Sabotage {
+        task: String,
+        panic: bool,
+    },
 }
 
 /// From the agent; not answered as such.
@@ -141,12 +154,29 @@ pub enum Order {
 pub enum Notice {
     Process(ProcessReport),
     /// A program wants to connect. The keeper opens a `Request::Egress`, or orders a `Reject`.
-    Dial { dial: u32, to: SocketAddr },
+    Dial {
+        dial: u32,
+        to: SocketAddr,
+    },
     /// A DNS query. The answer to a `datagram` must fit the size that it announces.
-    Resolve { query: u32, request: Vec<u8>, datagram: bool },
+    Resolve {
+        query: u32,
+        request: Vec<u8>,
+        datagram: bool,
+    },
     /// A channel opened inside the SSH connection `parent`.
-    SshOpened { parent: u64, inner: u32, target: String },
-    SshClosed { parent: u64, inner: u32, bytes_in: u64, bytes_out: u64, close: Close },
+    SshOpened {
+        parent: u64,
+        inner: u32,
+        target: String,
+    },
+    SshClosed {
+        parent: u64,
+        inner: u32,
+        bytes_in: u64,
+        bytes_out: u64,
+        close: Close,
+    },
     /// A task that the agent needs has died.
     Failing(String),
 }

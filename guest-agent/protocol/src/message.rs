@@ -199,14 +199,30 @@ pub enum View {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Starts the process unless `id` names one already, then attaches.
-    Start { id: ProcessId, spec: ProcessSpec, view: View },
-    Attach { id: ProcessId, view: View },
+    Start {
+        id: ProcessId,
+        spec: ProcessSpec,
+        view: View,
+    },
+    Attach {
+        id: ProcessId,
+        view: View,
+    },
     /// An SSH connection. Keys travel with it, so that no snapshot of a guest decides who may log in.
-    Ssh { channel: u64, host_seed: [u8; 32], authorized: [u8; 32] },
+    Ssh {
+        channel: u64,
+        host_seed: [u8; 32],
+        authorized: [u8; 32],
+    },
     /// A TCP connection to this port on the guest's loopback.
-    Connect { port: u16 },
+    Connect {
+        port: u16,
+    },
     /// The connection that a `Notice::Dial` asked for.
-    Egress { dial: u32, to: SocketAddr },
+    Egress {
+        dial: u32,
+        to: SocketAddr,
+    },
     Copy(CopyJob),
 }
 

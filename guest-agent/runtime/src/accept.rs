@@ -57,9 +57,21 @@ where
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
             // accept(2) passes on the fate of the one connection.
-            Errno::ECONNABORTED | Errno::ECONNRESET | Errno::EINTR | Errno::EAGAIN | Errno::EPERM | Errno::EPROTO
-            | Errno::ENETDOWN | Errno::ENOPROTOOPT | Errno::EHOSTDOWN | Errno::ENONET | Errno::EHOSTUNREACH
-            | Errno::EOPNOTSUPP | Errno::ENETUNREACH | Errno::ETIMEDOUT | Errno::ESOCKTNOSUPPORT
+            Errno::ECONNABORTED
+            | Errno::ECONNRESET
+            | Errno::EINTR
+            | Errno::EAGAIN
+            | Errno::EPERM
+            | Errno::EPROTO
+            | Errno::ENETDOWN
+            | Errno::ENOPROTOOPT
+            | Errno::EHOSTDOWN
+            | Errno::ENONET
+            | Errno::EHOSTUNREACH
+            | Errno::EOPNOTSUPP
+            | Errno::ENETUNREACH
+            | Errno::ETIMEDOUT
+            | Errno::ESOCKTNOSUPPORT
             | Errno::EPROTONOSUPPORT => {
                 unknown = 0;
                 tokio::task::yield_now().await;

@@ -81,7 +81,9 @@ pub fn pack(source: &Path, sink: impl Write) -> Result<(), CopyError> {
         } else if kind.is_dir() || kind.is_fifo() {
             header.set_entry_type(if kind.is_dir() { EntryType::Directory } else { EntryType::Fifo });
             archive.append_data(&mut header, &name, io::empty())?;
-            for entry in kind.is_dir().then(|| fs::read_dir(&path)).transpose().map_err(at(&path))?.into_iter().flatten() {
+            for entry in
+                kind.is_dir().then(|| fs::read_dir(&path)).transpose().map_err(at(&path))?.into_iter().flatten()
+            {
                 let entry = entry.map_err(at(&path))?;
                 pending.push((entry.path(), name.join(entry.file_name())));
             }
@@ -92,7 +94,12 @@ pub fn pack(source: &Path, sink: impl Write) -> Result<(), CopyError> {
 }
 
 /// `Builder::append_link` tidies the target, and a link's text must stay as it is.
-fn append_link(archive: &mut tar::Builder<impl Write>, mut header: Header, name: &Path, target: &Path) -> io::Result<()> {
+fn append_link(
+    archive: &mut tar::Builder<impl Write>,
+    mut header: Header,
+    name: &Path,
+    target: &Path,
+) -> io::Result<()> {
     let target = target.as_os_str().as_bytes();
     if header.set_link_name_literal(target).is_err() {
         archive.append_pax_extensions([("linkpath", target)])?;
@@ -183,7 +190,11 @@ impl Tree {
     /// The way from `parent` to an entry of the stream.
     fn steps(&self, name: &Path) -> Result<Vec<OsString>, CopyError> {
         let escape = || CopyError::Escape(name.to_owned());
-        let below = if self.old_root == Path::new(".") { name } else { name.strip_prefix(&self.old_root).map_err(|_| escape())? };
+        let below = if self.old_root == Path::new(".") {
+            name
+        } else {
+            name.strip_prefix(&self.old_root).map_err(|_| escape())?
+        };
         let mut steps = vec![self.new_root.clone()];
         for component in below.components() {
             match component {
@@ -197,7 +208,9 @@ impl Tree {
 
     fn open(&self, steps: &[OsString]) -> io::Result<OwnedFd> {
         let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        steps.iter().try_fold(self.parent.try_clone()?, |folder, step| Ok(openat(folder, &**step, flags, Mode::empty())?))
+        steps
+            .iter()
+            .try_fold(self.parent.try_clone()?, |folder, step| Ok(openat(folder, &**step, flags, Mode::empty())?))
     }
 
     fn add(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> Result<(), CopyError> {
@@ -255,7 +268,13 @@ impl Tree {
 }
 
 /// The file takes its name only once it is whole.
-fn write_file(folder: &OwnedFd, name: &OsStr, entry: &mut tar::Entry<impl Read>, mode: Mode, time: TimeSpec) -> io::Result<()> {
+fn write_file(
+    folder: &OwnedFd,
+    name: &OsStr,
+    entry: &mut tar::Entry<impl Read>,
+    mode: Mode,
+    time: TimeSpec,
+) -> io::Result<()> {
     let folder = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
     let mut file = tempfile::Builder::new().prefix(".berth-cp-").tempfile_in(&folder)?;
     let mut sink = io::BufWriter::with_capacity(entry.size().clamp(1, 128 << 10) as usize, file.as_file_mut());

@@ -93,7 +93,9 @@ impl AsyncRead for Fd {
             // SAFETY: `read` only ever initialises these bytes.
             let spare = unsafe { buffer.unfilled_mut() };
             // SAFETY: the pointer and the length describe the unfilled part of `buffer`.
-            let read = |fd: &AsyncFd<_>| checked(unsafe { libc::read(fd.as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) });
+            let read = |fd: &AsyncFd<_>| {
+                checked(unsafe { libc::read(fd.as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) })
+            };
             if let Ok(count) = guard.try_io(read) {
                 let count = count?;
                 // SAFETY: the kernel has just written that many bytes.
@@ -110,7 +112,11 @@ impl AsyncWrite for Fd {
         self.poll_write_vectored(context, &[IoSlice::new(data)])
     }
 
-    fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         // Trying first spares a new descriptor a turn of the event loop.
         match nix::sys::uio::writev(self.as_fd(), data) {
             Err(nix::Error::EAGAIN) => {}

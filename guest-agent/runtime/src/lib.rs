@@ -6,5 +6,6 @@ pub mod copy;
 pub mod fd;
 pub mod link;
 pub mod outbox;
+pub mod pidfd;
 pub mod relay;
 pub mod supervisor;

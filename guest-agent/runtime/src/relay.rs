@@ -160,7 +160,12 @@ async fn settle(socket: &Fd) {
 }
 
 /// From the socket to the channel. Fails with `None` if the channel takes no more.
-async fn outward(socket: &Fd, writer: &mut FrameWriter, end: End, observe: impl Fn(Side, &Frame)) -> Result<(), Option<Close>> {
+async fn outward(
+    socket: &Fd,
+    writer: &mut FrameWriter,
+    end: End,
+    observe: impl Fn(Side, &Frame),
+) -> Result<(), Option<Close>> {
     let near = end.sides().0;
     let mut chunks = Chunks::default();
     loop {
@@ -183,7 +188,12 @@ async fn outward(socket: &Fd, writer: &mut FrameWriter, end: End, observe: impl 
 }
 
 /// From the channel to the socket.
-async fn inward(mut socket: Fd, reader: &mut FrameReader, end: End, observe: impl Fn(Side, &Frame)) -> Result<(), Close> {
+async fn inward(
+    mut socket: Fd,
+    reader: &mut FrameReader,
+    end: End,
+    observe: impl Fn(Side, &Frame),
+) -> Result<(), Close> {
     let (near, far) = end.sides();
     let reset = |error: io::Error| Close::new(CloseReason::Reset, near).because(error);
     loop {

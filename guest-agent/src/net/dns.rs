@@ -43,7 +43,9 @@ async fn datagrams(agent: Arc<Agent>, socket: Arc<UdpSocket>) -> io::Error {
             Err(error) => return error,
         };
         let (Some(response), socket) = (ask(&agent, buffer[..len].into(), true), socket.clone()) else { continue };
-        tokio::spawn(async move { socket.send_to(&response.await.ok().filter(|bytes| !bytes.is_empty())?, peer).await.ok() });
+        tokio::spawn(async move {
+            socket.send_to(&response.await.ok().filter(|bytes| !bytes.is_empty())?, peer).await.ok()
+        });
     }
 }
 

@@ -84,7 +84,11 @@ pub fn start(agent: &Arc<Agent>) -> io::Result<()> {
     dns::start(agent)
 }
 
-fn listen<F>(agent: &Arc<Agent>, address: SocketAddr, serve: impl Fn(Arc<Agent>, Fd) -> F + Send + Sync + 'static) -> io::Result<()>
+fn listen<F>(
+    agent: &Arc<Agent>,
+    address: SocketAddr,
+    serve: impl Fn(Arc<Agent>, Fd) -> F + Send + Sync + 'static,
+) -> io::Result<()>
 where
     F: Future<Output = ()> + Send + 'static,
 {
@@ -97,7 +101,8 @@ where
 
 fn original_destination(socket: &Fd) -> Option<SocketAddr> {
     let v4 = getsockopt(socket, sockopt::OriginalDst).map(|address| SocketAddr::from(SockaddrIn::from(address)));
-    let v6 = |_| getsockopt(socket, sockopt::Ip6tOriginalDst).map(|address| SocketAddr::from(SockaddrIn6::from(address)));
+    let v6 =
+        |_| getsockopt(socket, sockopt::Ip6tOriginalDst).map(|address| SocketAddr::from(SockaddrIn6::from(address)));
     v4.or_else(v6).ok().map(|address| SocketAddr::new(address.ip(), address.port()))
 }
 

@@ -34,7 +34,8 @@ pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
 
 pub fn message(kind: u16, flags: i32, header: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
     let (body, flags) = ([header, &attributes.concat()].concat(), (flags | libc::NLM_F_REQUEST) as u16);
-    [&((HEADER_LEN + body.len()) as u32).to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat()
+    [&((HEADER_LEN + body.len()) as u32).to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body]
+        .concat()
 }
 
 /// The kernel handles requests before `send` returns, and answers only those that failed.
@@ -44,7 +45,9 @@ pub fn request(socket: &impl AsRawFd, messages: &[Vec<u8>]) -> io::Result<()> {
     match recv(socket.as_raw_fd(), &mut answer, MsgFlags::empty()) {
         Err(nix::Error::EAGAIN) => Ok(()),
         Err(error) => Err(error.into()),
-        Ok(_) => Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]]))),
+        Ok(_) => {
+            Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]])))
+        }
     }
 }
 

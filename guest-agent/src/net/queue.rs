@@ -62,7 +62,8 @@ impl Queue {
         let action = if verdict == Verdict::Ignore { libc::NF_DROP } else { libc::NF_ACCEPT };
         let header = attribute(libc::NFQA_VERDICT_HDR as u16, [action as u32, packet].map(u32::to_be_bytes).concat());
         let mark = number(libc::NFQA_MARK as u16, if verdict == Verdict::Connect { APPROVED } else { 0 });
-        let _ = send(self.0.as_fd().as_raw_fd(), &to_queue(libc::NFQNL_MSG_VERDICT, &[header, mark]), MsgFlags::empty());
+        let _ =
+            send(self.0.as_fd().as_raw_fd(), &to_queue(libc::NFQNL_MSG_VERDICT, &[header, mark]), MsgFlags::empty());
     }
 }
 

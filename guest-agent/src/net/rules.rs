@@ -31,11 +31,27 @@ pub fn make_interface() -> io::Result<()> {
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     let up = |index: u32| [0, index, IFF_UP as u32, IFF_UP as u32].map(u32::to_ne_bytes).concat();
     let dummy = [text(libc::IFLA_IFNAME, "eth0"), nested(libc::IFLA_LINKINFO, &[text(libc::IFLA_INFO_KIND, "dummy")])];
-    let mut messages = vec![message(RTM_NEWLINK, 0, &up(LOOPBACK), &[]), message(RTM_NEWLINK, CREATE, &up(ETH0), &dummy)];
-    for (family, prefix, address) in [(AF_INET as u8, 24, &GUEST_IPV4.octets()[..]), (AF_INET6 as u8, 64, &GUEST_IPV6.octets())] {
+    let mut messages =
+        vec![message(RTM_NEWLINK, 0, &up(LOOPBACK), &[]), message(RTM_NEWLINK, CREATE, &up(ETH0), &dummy)];
+    for (family, prefix, address) in
+        [(AF_INET as u8, 24, &GUEST_IPV4.octets()[..]), (AF_INET6 as u8, 64, &GUEST_IPV6.octets())]
+    {
         let header = [[family, prefix, libc::IFA_F_NODAD as u8, 0], ETH0.to_ne_bytes()].concat();
         messages.push(message(RTM_NEWADDR, CREATE, &header, &[attribute(libc::IFA_LOCAL, address)]));
-        let route = [family, 0, 0, 0, libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_LINK, libc::RTN_UNICAST, 0, 0, 0, 0];
+        let route = [
+            family,
+            0,
+            0,
+            0,
+            libc::RT_TABLE_MAIN,
+            libc::RTPROT_BOOT,
+            libc::RT_SCOPE_LINK,
+            libc::RTN_UNICAST,
+            0,
+            0,
+            0,
+            0,
+        ];
         messages.push(message(RTM_NEWROUTE, CREATE, &route, &[attribute(libc::RTA_OIF, ETH0.to_ne_bytes())]));
     }
     netlink::request(&netlink::open(SockProtocol::NetlinkRoute)?, &messages)
@@ -50,18 +66,31 @@ pub fn install(socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
         let len = number(3, mask.len() as u32);
         expression("bitwise", &[number(1, 1), number(2, 1), len, data(4, mask), data(5, &vec![0; mask.len()])])
     };
-    let meta = |key: i32, value: &[u8]| [expression("meta", &[number(1, 1), number(2, key as u32)]), equals(value)].concat();
+    let meta =
+        |key: i32, value: &[u8]| [expression("meta", &[number(1, 1), number(2, key as u32)]), equals(value)].concat();
     let status = expression("ct", &[number(1, 1), number(2, libc::NFT_CT_STATUS as u32)]);
-    let outbound = [meta(libc::NFT_META_OIF, &ETH0.to_ne_bytes()), status, masked(&32_u32.to_ne_bytes()), equals(&[0; 4])].concat();
+    let outbound =
+        [meta(libc::NFT_META_OIF, &ETH0.to_ne_bytes()), status, masked(&32_u32.to_ne_bytes()), equals(&[0; 4])]
+            .concat();
     let tcp = meta(libc::NFT_META_L4PROTO, &[libc::IPPROTO_TCP as u8]);
-    let flags = expression("payload", &[number(1, 1), number(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32), number(3, 13), number(4, 1)]);
+    let flags = expression(
+        "payload",
+        &[number(1, 1), number(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32), number(3, 13), number(4, 1)],
+    );
     let queue = expression("queue", &[attribute(1, 0_u16.to_be_bytes())]);
     let port = expression("immediate", &[number(1, 1), data(2, &CAPTURE_PORT.to_be_bytes())]);
-    let reject = |kind: i32| expression("reject", &[number(1, kind as u32), attribute(2, [libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8])]);
+    let reject = |kind: i32| {
+        expression("reject", &[number(1, kind as u32), attribute(2, [libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8])])
+    };
 
     let nft = |kind: i32, attributes: &[Vec<u8>]| {
         let attributes = [&[text(1, TABLE)], attributes].concat();
-        message((libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, CREATE, &[libc::NFPROTO_INET as u8, 0, 0, 0], &attributes)
+        message(
+            (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16,
+            CREATE,
+            &[libc::NFPROTO_INET as u8, 0, 0, 0],
+            &attributes,
+        )
     };
     let chain = |name, kind, priority: i32| {
         let hook = nested(4, &[number(1, libc::NF_INET_LOCAL_OUT as u32), number(2, priority as u32)]);
@@ -77,7 +106,15 @@ pub fn install(socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
         chain("redirect", "nat", -100),
         chain("refuse", "filter", 0),
         rule("hold", &[outbound.clone(), tcp.clone(), flags, masked(&[0x12]), equals(&[0x02]), queue]),
-        rule("redirect", &[meta(libc::NFT_META_MARK, &APPROVED.to_ne_bytes()), tcp.clone(), port, expression("redir", &[number(1, 1)])]),
+        rule(
+            "redirect",
+            &[
+                meta(libc::NFT_META_MARK, &APPROVED.to_ne_bytes()),
+                tcp.clone(),
+                port,
+                expression("redir", &[number(1, 1)]),
+            ],
+        ),
         rule("refuse", &[outbound.clone(), tcp, reject(libc::NFT_REJECT_TCP_RST)]),
         rule("refuse", &[outbound, reject(libc::NFT_REJECT_ICMPX_UNREACH)]),
         batch(libc::NFNL_MSG_BATCH_END),

@@ -11,9 +11,9 @@ use russh::server::{Auth, ChannelOpenHandle, Msg, PublicKeyOffer, Session, Verif
 use russh::{Channel, ChannelId, Pty, Sig};
 use tokio::sync::mpsc;
 
+use super::Connection;
 use super::session::{self, Job, Request};
 use super::tunnel::{self, Endpoint, Listener};
-use super::Connection;
 use crate::accounts;
 
 type Result<T = ()> = std::result::Result<T, russh::Error>;
@@ -70,8 +70,14 @@ impl russh::server::Handler for Handler {
         Ok(if self.user.is_some() { Auth::Accept } else { Auth::reject() })
     }
 
-    async fn channel_open_session(&mut self, channel: Channel<Msg>, reply: ChannelOpenHandle, session: &mut Session) -> Result {
-        let (user, (sender, requests)) = (self.user.clone().ok_or(russh::Error::NotAuthenticated)?, mpsc::channel(1024));
+    async fn channel_open_session(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        session: &mut Session,
+    ) -> Result {
+        let (user, (sender, requests)) =
+            (self.user.clone().ok_or(russh::Error::NotAuthenticated)?, mpsc::channel(1024));
         self.sessions.retain(|_, session| !session.is_closed());
         self.sessions.insert(channel.id(), sender);
         let (connection, client) = (self.connection.clone(), session.handle());
@@ -101,7 +107,13 @@ impl russh::server::Handler for Handler {
         Ok(())
     }
 
-    async fn channel_open_direct_streamlocal(&mut self, channel: Channel<Msg>, path: &str, reply: ChannelOpenHandle, _: &mut Session) -> Result {
+    async fn channel_open_direct_streamlocal(
+        &mut self,
+        channel: Channel<Msg>,
+        path: &str,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Result {
         tokio::spawn(tunnel::dial(self.connection.clone(), channel, reply, Endpoint::Unix(path.into())));
         Ok(())
     }
@@ -134,10 +146,22 @@ impl russh::server::Handler for Handler {
     }
 
     async fn subsystem_request(&mut self, channel: ChannelId, name: &str, session: &mut Session) -> Result {
-        if name == "sftp" { self.pass_and_reply(channel, Request::Start(Job::Sftp), session) } else { session.channel_failure(channel) }
+        if name == "sftp" {
+            self.pass_and_reply(channel, Request::Start(Job::Sftp), session)
+        } else {
+            session.channel_failure(channel)
+        }
     }
 
-    async fn window_change_request(&mut self, channel: ChannelId, columns: u32, rows: u32, _: u32, _: u32, _: &mut Session) -> Result {
+    async fn window_change_request(
+        &mut self,
+        channel: ChannelId,
+        columns: u32,
+        rows: u32,
+        _: u32,
+        _: u32,
+        _: &mut Session,
+    ) -> Result {
         self.pass(channel, Request::Resize(size(columns, rows)));
         Ok(())
     }
@@ -155,7 +179,9 @@ impl russh::server::Handler for Handler {
     }
 
     async fn tcpip_forward(&mut self, host: &str, port: &mut u32, session: &mut Session) -> Result<bool> {
-        let Some(Endpoint::Tcp(_, bound)) = self.listen(Endpoint::Tcp(host.into(), *port as u16), session) else { return Ok(false) };
+        let Some(Endpoint::Tcp(_, bound)) = self.listen(Endpoint::Tcp(host.into(), *port as u16), session) else {
+            return Ok(false);
+        };
         *port = bound.into();
         Ok(true)
     }

@@ -64,7 +64,13 @@ impl Record {
     }
 }
 
-pub async fn serve(agent: &Arc<Agent>, link: &mut Link, id: u64, host_seed: [u8; 32], authorized: [u8; 32]) -> Result<(), Refusal> {
+pub async fn serve(
+    agent: &Arc<Agent>,
+    link: &mut Link,
+    id: u64,
+    host_seed: [u8; 32],
+    authorized: [u8; 32],
+) -> Result<(), Refusal> {
     let mut config = Config::default();
     config.keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&host_seed))];
     config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
@@ -72,7 +78,8 @@ pub async fn serve(agent: &Arc<Agent>, link: &mut Link, id: u64, host_seed: [u8;
     // A client's key agent may offer many keys first.
     config.max_auth_attempts = 64;
     link.send(Message::Accepted).await.map_err(Refusal::other)?;
-    let connection = Arc::new(Connection { agent: agent.clone(), id, channels_opened: 0.into(), ended: watch::Sender::new(false) });
+    let connection =
+        Arc::new(Connection { agent: agent.clone(), id, channels_opened: 0.into(), ended: watch::Sender::new(false) });
     let (near, far) = tokio::io::duplex(BUFFER);
     let (mut from_server, mut to_server) = tokio::io::split(near);
     let handler = handler::Handler::new(connection.clone(), authorized);
@@ -103,7 +110,9 @@ pub async fn serve(agent: &Arc<Agent>, link: &mut Link, id: u64, host_seed: [u8;
         }
         match server.await {
             Ok(Ok(())) => Close::new(CloseReason::Finished, Side::Client),
-            Ok(Err(russh::Error::IO(_) | russh::Error::Disconnect)) => Close::new(CloseReason::Disconnected, Side::Client),
+            Ok(Err(russh::Error::IO(_) | russh::Error::Disconnect)) => {
+                Close::new(CloseReason::Disconnected, Side::Client)
+            }
             Ok(Err(error)) => Close::violation(Side::Client, error),
             Err(panic) => Close::violation(Side::Guest, panic),
         }

@@ -10,7 +10,9 @@ use berth_protocol::message::{ExitStatus, Refusal, WindowSize};
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
 use nix::sys::signal::Signal;
-use nix::sys::termios::{InputFlags, LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices as Key, tcgetattr, tcsetattr};
+use nix::sys::termios::{
+    InputFlags, LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices as Key, tcgetattr, tcsetattr,
+};
 use russh::server::{Handle, Msg};
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Pty, Sig};
 use tokio::io::AsyncWriteExt;
@@ -35,13 +37,23 @@ pub enum Request {
 }
 
 /// `requests` ends when the client closes the channel or leaves.
-pub async fn run(connection: Arc<Connection>, client: Handle, channel: Channel<Msg>, user: User, mut requests: mpsc::Receiver<Request>) {
+pub async fn run(
+    connection: Arc<Connection>,
+    client: Handle,
+    channel: Channel<Msg>,
+    user: User,
+    mut requests: mpsc::Receiver<Request>,
+) {
     let (mut env, mut terminal) = (Vec::new(), None);
     let job = loop {
         match requests.recv().await {
             Some(Request::Env(name, value)) if env.len() < 256 => env.push((name, value)),
-            Some(Request::Terminal(size, modes)) => terminal = Terminal::open(size).ok().inspect(|terminal| set_modes(terminal, &modes)),
-            Some(Request::Resize(size)) => terminal.iter().for_each(|terminal: &Terminal| children::resize(&terminal.slave, size)),
+            Some(Request::Terminal(size, modes)) => {
+                terminal = Terminal::open(size).ok().inspect(|terminal| set_modes(terminal, &modes))
+            }
+            Some(Request::Resize(size)) => {
+                terminal.iter().for_each(|terminal: &Terminal| children::resize(&terminal.slave, size))
+            }
             Some(Request::Start(job)) => break job,
             Some(_) => {}
             None => return,
@@ -55,12 +67,15 @@ pub async fn run(connection: Arc<Connection>, client: Handle, channel: Channel<M
     let (input, output) = channel.split();
     let close = match connection.agent.children.start(command(&connection, job, user, env, terminal)).await {
         Ok(child) => {
-            let (cgroup, pid, terminal) = (child.cgroup.clone(), child.pid, child.stderr.is_none().then(|| child.stdout.clone()));
+            let (cgroup, pid, terminal) =
+                (child.cgroup.clone(), child.pid, child.stderr.is_none().then(|| child.stdout.clone()));
             let obey = async {
                 while let Some(request) = requests.recv().await {
                     match request {
                         Request::Resize(size) => terminal.iter().for_each(|terminal| children::resize(terminal, size)),
-                        Request::Signal(signal) => number(signal).into_iter().for_each(|signal| children::signal_group(pid, signal as i32)),
+                        Request::Signal(signal) => {
+                            number(signal).into_iter().for_each(|signal| children::signal_group(pid, signal as i32))
+                        }
                         _ => {}
                     }
                 }
@@ -86,9 +101,16 @@ pub async fn run(connection: Arc<Connection>, client: Handle, channel: Channel<M
     let _ = output.close().await;
 }
 
-fn command(connection: &Connection, job: Job, user: User, asked: Vec<(String, String)>, terminal: Option<Terminal>) -> Command {
+fn command(
+    connection: &Connection,
+    job: Job,
+    user: User,
+    asked: Vec<(String, String)>,
+    terminal: Option<Terminal>,
+) -> Command {
     // The account of an image's service user often has no usable shell, and its owner still wants in.
-    let usable = Path::new(&user.shell).exists() && !user.shell.ends_with("/nologin") && !user.shell.ends_with("/false");
+    let usable =
+        Path::new(&user.shell).exists() && !user.shell.ends_with("/nologin") && !user.shell.ends_with("/false");
     let shell = if usable { user.shell.as_str() } else { "/bin/sh" };
     let name = shell.rsplit('/').next().unwrap_or(shell);
     let (program, argv) = match job {
@@ -99,7 +121,12 @@ fn command(connection: &Connection, job: Job, user: User, asked: Vec<(String, St
     let login = user.name.clone().unwrap_or(user.uid.to_string());
     let mut env = vec![("USER", login.clone()), ("LOGNAME", login), ("SHELL", shell.into())];
     env.extend([("SSH_CONNECTION", "127.0.0.1 0 127.0.0.1 22".into()), ("SSH_CLIENT", "127.0.0.1 0 22".into())]);
-    env.extend(terminal.iter().flat_map(|terminal| nix::unistd::ttyname(&terminal.slave)).map(|path| ("SSH_TTY", path.display().to_string())));
+    env.extend(
+        terminal
+            .iter()
+            .flat_map(|terminal| nix::unistd::ttyname(&terminal.slave))
+            .map(|path| ("SSH_TTY", path.display().to_string())),
+    );
     let home = Some(user.home.clone()).filter(|home| Path::new(home).is_dir());
     Command {
         program: program.into(),
@@ -113,7 +140,12 @@ fn command(connection: &Connection, job: Job, user: User, asked: Vec<(String, St
 }
 
 /// Moves the child's bytes until it has exited and its output has ended.
-async fn attend(child: Child, mut input: ChannelReadHalf, output: &ChannelWriteHalf<Msg>, record: &Record) -> ExitStatus {
+async fn attend(
+    child: Child,
+    mut input: ChannelReadHalf,
+    output: &ChannelWriteHalf<Msg>,
+    record: &Record,
+) -> ExitStatus {
     let Child { mut stdin, stdout, stderr, mut exit, .. } = child;
     let send = async |data: Vec<u8>, is_stderr: bool| {
         record.bytes_out.fetch_add(data.len() as u64, Relaxed);
@@ -193,7 +225,17 @@ fn set_modes(terminal: &Terminal, modes: &[(Pty, u32)]) {
     let Ok(mut settings) = tcgetattr(&terminal.slave) else { return };
     for (mode, value) in modes {
         let name = format!("{mode:?}");
-        let keys = [Key::VINTR, Key::VQUIT, Key::VERASE, Key::VKILL, Key::VEOF, Key::VSTART, Key::VSTOP, Key::VSUSP, Key::VWERASE];
+        let keys = [
+            Key::VINTR,
+            Key::VQUIT,
+            Key::VERASE,
+            Key::VKILL,
+            Key::VEOF,
+            Key::VSTART,
+            Key::VSTOP,
+            Key::VSUSP,
+            Key::VWERASE,
+        ];
         if let Some(key) = keys.into_iter().find(|key| format!("{key:?}") == name) {
             settings.control_chars[key as usize] = if *value == 255 { 0 } else { *value as u8 };
         }

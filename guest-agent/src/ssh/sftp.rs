@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use berth_runtime::fd::Fd;
 use bytes::Buf;
 use nix::sys::time::TimeVal;
-use russh_sftp::protocol::{self, Attrs, Data, FileAttributes, Handle, Name, OpenFlags, Packet, Status, StatusCode, Version};
+use russh_sftp::protocol::{
+    self, Attrs, Data, FileAttributes, Handle, Name, OpenFlags, Packet, Status, StatusCode, Version,
+};
 use russh_sftp::server::StatusReply;
 use tokio::sync::oneshot;
 
@@ -113,7 +115,11 @@ impl russh_sftp::server::Handler for Server {
     }
 
     async fn open(&mut self, id: u32, path: String, flags: OpenFlags, attributes: FileAttributes) -> Result<Handle> {
-        let creation = [(OpenFlags::CREATE, libc::O_CREAT), (OpenFlags::TRUNCATE, libc::O_TRUNC), (OpenFlags::EXCLUDE, libc::O_EXCL)];
+        let creation = [
+            (OpenFlags::CREATE, libc::O_CREAT),
+            (OpenFlags::TRUNCATE, libc::O_TRUNC),
+            (OpenFlags::EXCLUDE, libc::O_EXCL),
+        ];
         let file = File::options()
             .read(flags.contains(OpenFlags::READ))
             .write(flags.contains(OpenFlags::WRITE))
@@ -173,7 +179,9 @@ impl russh_sftp::server::Handler for Server {
 
     async fn readdir(&mut self, id: u32, handle: String) -> Result<Name> {
         let entries = self.folders.get_mut(&handle).ok_or(StatusCode::Failure)?.flatten();
-        let file = |entry: fs::DirEntry| Some(protocol::File::new(entry.file_name().to_string_lossy(), attributes(&entry.metadata().ok()?)));
+        let file = |entry: fs::DirEntry| {
+            Some(protocol::File::new(entry.file_name().to_string_lossy(), attributes(&entry.metadata().ok()?)))
+        };
         let files: Vec<_> = entries.filter_map(file).take(100).collect();
         if files.is_empty() { Err(StatusCode::Eof.into()) } else { Ok(Name { id, files }) }
     }
@@ -193,7 +201,12 @@ impl russh_sftp::server::Handler for Server {
     /// The last name need not exist: clients ask about a file before they make it.
     async fn realpath(&mut self, id: u32, path: String) -> Result<Name> {
         let path = Path::new(".").join(path);
-        let unborn = |error| path.parent().zip(path.file_name()).ok_or(error).and_then(|(parent, name)| Ok(parent.canonicalize()?.join(name)));
+        let unborn = |error| {
+            path.parent()
+                .zip(path.file_name())
+                .ok_or(error)
+                .and_then(|(parent, name)| Ok(parent.canonicalize()?.join(name)))
+        };
         Ok(name(id, path.canonicalize().or_else(unborn)?))
     }
 

@@ -48,7 +48,9 @@ pub async fn dial(connection: Arc<Connection>, channel: Channel<Msg>, reply: Cha
     let record = connection.record(&format!("to {endpoint}"));
     let socket = match &endpoint {
         Endpoint::Tcp(host, port) => TcpStream::connect((host.as_str(), *port)).await.and_then(Fd::from_tcp),
-        Endpoint::Unix(path) | Endpoint::Agent(path) => UnixStream::connect(path).await.and_then(UnixStream::into_std).and_then(Fd::new),
+        Endpoint::Unix(path) | Endpoint::Agent(path) => {
+            UnixStream::connect(path).await.and_then(UnixStream::into_std).and_then(Fd::new)
+        }
     };
     match socket {
         Ok(socket) => {
@@ -69,11 +71,17 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start(connection: &Arc<Connection>, client: Handle, mut endpoint: Endpoint, user: &User) -> io::Result<Self> {
+    pub fn start(
+        connection: &Arc<Connection>,
+        client: Handle,
+        mut endpoint: Endpoint,
+        user: &User,
+    ) -> io::Result<Self> {
         let listener = match &mut endpoint {
             Endpoint::Tcp(host, port) => {
                 let any = matches!(host.as_str(), "" | "*");
-                let address = host.parse().unwrap_or(IpAddr::from(if any { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }));
+                let address =
+                    host.parse().unwrap_or(IpAddr::from(if any { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }));
                 let listener = accept::listen_tcp(SocketAddr::new(address, *port))?;
                 *port = listener.local_addr()?.port();
                 Fd::new(listener)?

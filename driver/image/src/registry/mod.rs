@@ -37,10 +37,19 @@ pub struct Registry<'a> {
 fn authorities(registry: &str, options: &Options) -> RootCerts {
     let system = rustls_native_certs::load_native_certs().certs;
     let mut all: Vec<_> = system.iter().map(|certificate| Certificate::from_der(certificate).to_owned()).collect();
-    let folders = options.certificate_folders.iter().cloned().chain(["/etc/docker/certs.d", "/etc/containers/certs.d"].map(PathBuf::from));
-    let files = folders.flat_map(|folder| folder.join(registry).read_dir()).flatten().flatten().map(|entry| entry.path());
+    let folders = options
+        .certificate_folders
+        .iter()
+        .cloned()
+        .chain(["/etc/docker/certs.d", "/etc/containers/certs.d"].map(PathBuf::from));
+    let files =
+        folders.flat_map(|folder| folder.join(registry).read_dir()).flatten().flatten().map(|entry| entry.path());
     for pem in files.filter(|path| path.extension().is_some_and(|kind| kind == "crt")).flat_map(std::fs::read) {
-        all.extend(ureq::tls::parse_pem(&pem).flatten().filter_map(|item| if let PemItem::Certificate(found) = item { Some(found) } else { None }));
+        all.extend(
+            ureq::tls::parse_pem(&pem)
+                .flatten()
+                .filter_map(|item| if let PemItem::Certificate(found) = item { Some(found) } else { None }),
+        );
     }
     if all.is_empty() { RootCerts::WebPki } else { RootCerts::new_with_certs(&all) }
 }
@@ -49,7 +58,8 @@ impl<'a> Registry<'a> {
     pub fn new(image: &'a Reference, options: &'a Options) -> Self {
         let host = if image.registry == "docker.io" { "registry-1.docker.io" } else { &image.registry };
         let name = host.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map_or(host, |(name, _)| name);
-        let loopback = name == "localhost" || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+        let loopback = name == "localhost"
+            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
         let agent: Agent = Agent::config_builder()
             .http_status_as_error(false)
             .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
@@ -62,15 +72,24 @@ impl<'a> Registry<'a> {
             .build()
             .into();
         // Plain HTTP only where it is allowed and the server speaks no TLS; a bad certificate stays an error.
-        let may_be_plain = loopback || options.insecure_registries.iter().any(|allowed| allowed.eq_ignore_ascii_case(host));
-        let plain = may_be_plain && agent.get(format!("https://{host}/v2/")).call().is_err_and(|error| !error.to_string().contains("certificate"));
+        let may_be_plain =
+            loopback || options.insecure_registries.iter().any(|allowed| allowed.eq_ignore_ascii_case(host));
+        let plain = may_be_plain
+            && agent
+                .get(format!("https://{host}/v2/"))
+                .call()
+                .is_err_and(|error| !error.to_string().contains("certificate"));
         let base = format!("{}://{host}/v2/{}", if plain { "http" } else { "https" }, image.repository);
         Self { agent, image, options, base, authorization: Mutex::new(None), cancelled: AtomicBool::new(false) }
     }
 
     fn unreachable(&self, why: impl std::fmt::Display) -> Error {
         let (registry, why) = (&self.image.registry, why.to_string());
-        let remedy = if why.contains("certificate") { format!("put its authority in ~/.config/berth/certs.d/{registry}/ca.crt") } else { "check the name, the network and any proxy".into() };
+        let remedy = if why.contains("certificate") {
+            format!("put its authority in ~/.config/berth/certs.d/{registry}/ca.crt")
+        } else {
+            "check the name, the network and any proxy".into()
+        };
         Error::Unreachable(registry.clone(), format!("{why}; {remedy}"))
     }
 
@@ -87,21 +106,36 @@ impl<'a> Registry<'a> {
             }
             let (why, asked_pause) = match request.call() {
                 Ok(response) => {
-                    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+                    let header =
+                        |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
                     match response.status().as_u16() {
                         200..300 => return Ok(response),
                         401 if !std::mem::replace(&mut logged_in, true) => {
                             let secure = self.base.starts_with("https");
-                            *self.authorization.lock() = Some(login::answer(&self.agent, header("www-authenticate"), self.image, self.options, secure)?);
+                            *self.authorization.lock() = Some(login::answer(
+                                &self.agent,
+                                header("www-authenticate"),
+                                self.image,
+                                self.options,
+                                secure,
+                            )?);
                             continue;
                         }
                         401 | 403 => return Err(Error::Login(self.image.registry.clone())),
                         404 => return Err(Error::NotFound(self.image.to_string())),
-                        408 | 429 | 500.. => (format!("it answered {}", response.status()), header("retry-after").parse().ok().map(Duration::from_secs)),
+                        408 | 429 | 500.. => (
+                            format!("it answered {}", response.status()),
+                            header("retry-after").parse().ok().map(Duration::from_secs),
+                        ),
                         _ => return Err(self.unreachable(format!("it answered {}", response.status()))),
                     }
                 }
-                Err(ureq::Error::Io(error)) if matches!(error.raw_os_error(), Some(libc::ECONNRESET | libc::EPIPE)) || error.kind() == std::io::ErrorKind::UnexpectedEof => (error.to_string(), None),
+                Err(ureq::Error::Io(error))
+                    if matches!(error.raw_os_error(), Some(libc::ECONNRESET | libc::EPIPE))
+                        || error.kind() == std::io::ErrorKind::UnexpectedEof =>
+                {
+                    (error.to_string(), None)
+                }
                 Err(error @ ureq::Error::Timeout(_)) if attempt == 0 => (error.to_string(), None),
                 Err(error) => return Err(self.unreachable(error)),
             };
@@ -115,14 +149,21 @@ impl<'a> Registry<'a> {
     }
 
     fn document(&self, path: &str) -> Result<Vec<u8>, Error> {
-        self.get(path, 0)?.body_mut().with_config().limit(MAX_DOCUMENT).read_to_vec().map_err(|error| self.unreachable(error))
+        self.get(path, 0)?
+            .body_mut()
+            .with_config()
+            .limit(MAX_DOCUMENT)
+            .read_to_vec()
+            .map_err(|error| self.unreachable(error))
     }
 
     pub fn plan(&self) -> Result<Plan, Error> {
         let version = self.image.digest.as_ref().map_or(self.image.tag.clone(), Digest::to_string);
         let manifest = self.document(&format!("manifests/{version}"))?;
         self.image.digest.iter().try_for_each(|digest| digest.check(&Digest::of(&manifest)))?;
-        Plan::resolve(parse(&manifest)?, |digest, is_manifest| self.document(&format!("{}/{digest}", if is_manifest { "manifests" } else { "blobs" })))
+        Plan::resolve(parse(&manifest)?, |digest, is_manifest| {
+            self.document(&format!("{}/{digest}", if is_manifest { "manifests" } else { "blobs" }))
+        })
     }
 
     /// Fetches a layer into `file`, resuming where a connection is cut. `progress` gets the bytes so far.

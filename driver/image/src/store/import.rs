@@ -32,11 +32,14 @@ impl Store {
         let (archive, tag) = match source {
             Source::Named(reference) => return self.pull_from_registry(reference, progress),
             Source::Builtin => {
-                let (plan, layer) = builtin::make(&builtin::find_busybox(&self.options.busybox).ok_or(Error::NoBusybox)?)?;
+                let (plan, layer) =
+                    builtin::make(&builtin::find_busybox(&self.options.busybox).ok_or(Error::NoBusybox)?)?;
                 return self.import(name, &plan, progress, |_| Ok(&layer[..]));
             }
             Source::Local { path, tag } => (Archive::open(path, &self.scratch()?, max_bytes)?, tag.as_deref()),
-            Source::Engine(reference) => (Archive::spool(engine::export(reference)?, &self.scratch()?, max_bytes)?, None),
+            Source::Engine(reference) => {
+                (Archive::spool(engine::export(reference)?, &self.scratch()?, max_bytes)?, None)
+            }
         };
         let plan = archive.pick(tag)?;
         self.import(name, &plan, progress, |index| archive.layer(&plan.layers[index]))
@@ -51,7 +54,8 @@ impl Store {
         for (names, plan) in archive.images()? {
             let plan = plan?;
             // An OCI layout often has a bare tag for a name.
-            let complete = |name: &String| if name.contains([':', '/']) { name.clone() } else { format!("{stem}:{name}") };
+            let complete =
+                |name: &String| if name.contains([':', '/']) { name.clone() } else { format!("{stem}:{name}") };
             for name in names.iter().map(complete).chain(names.is_empty().then(|| stem.clone())) {
                 let name = name.parse::<Reference>()?.to_string();
                 images.push(self.import(name, &plan, progress, |index| archive.layer(&plan.layers[index]))?);
@@ -98,11 +102,26 @@ impl Store {
         })
     }
 
-    fn import<R: Read + Send>(&self, name: String, plan: &Plan, progress: &dyn Progress, open: impl Fn(usize) -> Result<R, Error>) -> Result<Image, Error> {
+    fn import<R: Read + Send>(
+        &self,
+        name: String,
+        plan: &Plan,
+        progress: &dyn Progress,
+        open: impl Fn(usize) -> Result<R, Error>,
+    ) -> Result<Image, Error> {
         let (disk, lock) = (plan.disk(), self.lock()?);
         let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (id, config) = (plan.id.clone(), plan.config.clone());
-        let mut record = Record { version: VERSION, name, id, disk: disk.clone(), size: 0, stored_at, config, accounts: Default::default() };
+        let mut record = Record {
+            version: VERSION,
+            name,
+            id,
+            disk: disk.clone(),
+            size: 0,
+            stored_at,
+            config,
+            accounts: Default::default(),
+        };
         self.discard(Vec::new())?;
         if let Some(twin) = self.list()?.into_iter().find(|twin| twin.disk == disk && self.disk_path(&disk).exists()) {
             return self.name(Record { size: twin.size, accounts: twin.accounts, ..record });
@@ -126,7 +145,12 @@ impl Store {
 }
 
 /// Adds a layer to the disk, and checks it against its digest on the way.
-fn convert(builder: &mut Builder<'_>, layer: &Layer, source: impl Read + Send, progress: &dyn Progress) -> Result<(), Error> {
+fn convert(
+    builder: &mut Builder<'_>,
+    layer: &Layer,
+    source: impl Read + Send,
+    progress: &dyn Progress,
+) -> Result<(), Error> {
     let mut done = 0;
     let report = |bytes: &[u8]| {
         done += bytes.len() as u64;

@@ -102,7 +102,8 @@ impl Store {
 
     /// The stored image of that name.
     pub fn find(&self, source: &Source) -> Result<Option<Image>, Error> {
-        let image = Self::read(&self.record_path(&source.to_string()))?.map(|record| Image { disk: self.disk_path(&record.disk), record });
+        let image = Self::read(&self.record_path(&source.to_string()))?
+            .map(|record| Image { disk: self.disk_path(&record.disk), record });
         Ok(image.filter(|image| image.disk.exists()))
     }
 
@@ -111,7 +112,8 @@ impl Store {
     }
 
     pub fn list(&self) -> Result<Vec<Record>, Error> {
-        let mut records = self.files("names").filter_map(|path| Self::read(&path).transpose()).collect::<Result<Vec<_>, _>>()?;
+        let mut records =
+            self.files("names").filter_map(|path| Self::read(&path).transpose()).collect::<Result<Vec<_>, _>>()?;
         records.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(records)
     }
@@ -125,12 +127,17 @@ impl Store {
         let _lock = self.lock()?;
         let spelled = name.parse::<Source>().map_or(name.into(), |source| source.to_string());
         let id = name.trim_start_matches("sha256:");
-        let (doomed, others): (Vec<_>, Vec<_>) =
-            self.list()?.into_iter().partition(|record| record.name == spelled || (id.len() >= 6 && record.id.hex().starts_with(id)));
+        let (doomed, others): (Vec<_>, Vec<_>) = self
+            .list()?
+            .into_iter()
+            .partition(|record| record.name == spelled || (id.len() >= 6 && record.id.hex().starts_with(id)));
         if doomed.is_empty() {
             return Err(Error::NotStored(name.into()));
         }
-        if doomed.iter().any(|record| self.in_use(&record.disk) && !others.iter().any(|other| other.disk == record.disk)) {
+        if doomed
+            .iter()
+            .any(|record| self.in_use(&record.disk) && !others.iter().any(|other| other.disk == record.disk))
+        {
             return Err(Error::InUse(name.into()));
         }
         self.discard(doomed)
@@ -165,7 +172,9 @@ impl Store {
 
     /// A file that counts as abandoned once this process has let go of it. The lock must be held.
     fn unfinished(&self) -> Result<NamedTempFile, Error> {
-        NamedTempFile::new_in(self.root.join("tmp")).and_then(|file| file.as_file().lock().map(|()| file)).map_err(Error::Write)
+        NamedTempFile::new_in(self.root.join("tmp"))
+            .and_then(|file| file.as_file().lock().map(|()| file))
+            .map_err(Error::Write)
     }
 
     /// The lock must be held.

@@ -47,7 +47,8 @@ pub async fn run(berth: &Berth, arguments: SmokeArgs) -> Result<u8> {
     let scratch = tempfile::Builder::new().prefix("smoke-").tempdir()?;
     let name = scratch.path().file_name().unwrap_or_default().to_string_lossy().parse()?;
     let mut trial = Trial { berth, image: &arguments.image, name, scratch: scratch.path(), tether: None };
-    let [mut interrupt, mut terminate, mut hangup] = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+    let [mut interrupt, mut terminate, mut hangup] =
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
     let (mut steps, mut failed) = (Vec::new(), false);
     for name in STEPS {
         let (began, limit, last) = (Instant::now(), arguments.step_timeout, Some(&name) == STEPS.last());
@@ -64,13 +65,23 @@ pub async fn run(berth: &Berth, arguments: SmokeArgs) -> Result<u8> {
             })
         };
         let verdict = outcome.as_ref().map_or("skipped", |outcome| if outcome.is_ok() { "passed" } else { "failed" });
-        let step = Step { name, verdict, seconds: began.elapsed().as_secs_f64(), error: outcome.and_then(Result::err).map(|error| plain(&error.to_string())) };
+        let step = Step {
+            name,
+            verdict,
+            seconds: began.elapsed().as_secs_f64(),
+            error: outcome.and_then(Result::err).map(|error| plain(&error.to_string())),
+        };
         if !arguments.json {
             // Whether or not anyone reads it, the clean-up is still due.
-            let _ = say(format!("{verdict:7}  {name:8}  {:5.1} s  {}", step.seconds, step.error.as_deref().unwrap_or("")).trim_end());
+            let _ =
+                say(format!("{verdict:7}  {name:8}  {:5.1} s  {}", step.seconds, step.error.as_deref().unwrap_or(""))
+                    .trim_end());
         }
         if let Some(error) = step.error.as_ref().filter(|_| !std::mem::replace(&mut failed, true)) {
-            let saved = save_logs(&trial, &arguments.logs, error).await.map_or_else(|error| format!("no logs: {error}"), |()| format!("logs are in {}", arguments.logs.display()));
+            let saved = save_logs(&trial, &arguments.logs, error).await.map_or_else(
+                |error| format!("no logs: {error}"),
+                |()| format!("logs are in {}", arguments.logs.display()),
+            );
             notice(format_args!("the smoke test failed at {name}; {saved}"));
         }
         steps.push(step);
@@ -94,16 +105,28 @@ async fn save_logs(trial: &Trial<'_>, folder: &Path, error: &str) -> Result<()> 
         lines += &(serde_json::to_string(&event)? + "\n");
     }
     std::fs::write(folder.join("events.jsonl"), lines)?;
-    Ok(std::fs::write(folder.join("console.log"), tokio::time::timeout(Duration::from_secs(10), sandbox.console()).await??)?)
+    Ok(std::fs::write(
+        folder.join("console.log"),
+        tokio::time::timeout(Duration::from_secs(10), sandbox.console()).await??,
+    )?)
 }
 
 fn junit(steps: &[Step]) -> String {
     let case = |step: &Step| {
-        let escaped = step.error.as_ref().map(|error| error.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;"));
-        let body = escaped.map_or(if step.verdict == "skipped" { "<skipped/>" } else { "" }.into(), |error| format!("<failure message=\"{error}\"/>"));
-        format!("  <testcase classname=\"berth.smoke\" name=\"{}\" time=\"{:.3}\">{body}</testcase>\n", step.name, step.seconds)
+        let escaped =
+            step.error.as_ref().map(|error| error.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;"));
+        let body = escaped.map_or(if step.verdict == "skipped" { "<skipped/>" } else { "" }.into(), |error| {
+            format!("<failure message=\"{error}\"/>")
+        });
+        format!(
+            "  <testcase classname=\"berth.smoke\" name=\"{}\" time=\"{:.3}\">{body}</testcase>\n",
+            step.name, step.seconds
+        )
     };
-    let [failures, skipped] = ["failed", "skipped"].map(|verdict| steps.iter().filter(|step| step.verdict == verdict).count());
+    let [failures, skipped] =
+        ["failed", "skipped"].map(|verdict| steps.iter().filter(|step| step.verdict == verdict).count());
     let (count, cases) = (steps.len(), steps.iter().map(case).collect::<String>());
-    format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuite name=\"berth smoke\" tests=\"{count}\" failures=\"{failures}\" skipped=\"{skipped}\">\n{cases}</testsuite>\n")
+    format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuite name=\"berth smoke\" tests=\"{count}\" failures=\"{failures}\" skipped=\"{skipped}\">\n{cases}</testsuite>\n"
+    )
 }

@@ -40,7 +40,13 @@ impl Trial<'_> {
         let (_, output) = tokio::join!(async move { stdin.write_all(input).await }, child.wait_with_output());
         let output = output?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.code() == Some(status), "`berth {}` ended with {}, not {status}: {}", arguments[0], output.status, complaint.trim());
+        ensure!(
+            output.status.code() == Some(status),
+            "`berth {}` ended with {}, not {status}: {}",
+            arguments[0],
+            output.status,
+            complaint.trim()
+        );
         Ok((output.stdout, output.stderr))
     }
 
@@ -50,15 +56,26 @@ impl Trial<'_> {
             "boot" => {
                 let (store, source) = (berth.images(), self.image.clone());
                 let image = tokio::task::spawn_blocking(move || store.get(&source, &berth::image::Silent)).await??;
-                let options = Options { name: Some(self.name.clone()), network: berth::Network::none(), tethered: true, ..berth.options() };
+                let options = Options {
+                    name: Some(self.name.clone()),
+                    network: berth::Network::none(),
+                    tethered: true,
+                    ..berth.options()
+                };
                 self.tether = Some(berth.create(&image, options).await?);
             }
             "exec" => {
                 let streams = self.run(&["exec", name, "sh", "-c", "echo out; echo err >&2; exit 7"], b"", 7).await?;
                 ensure!(streams == (b"out\n".into(), b"err\n".into()), "the streams were mixed up or lost");
             }
-            "streams" => ensure!(self.run(&["exec", "-i", name, "cat"], &noise(), 0).await?.0 == noise(), "1 MiB through `cat` came back changed"),
-            "ssh" => ensure!(self.run(&["ssh", name, "echo in; exit 3"], b"", 3).await?.0 == b"in\n", "the command's output was lost"),
+            "streams" => ensure!(
+                self.run(&["exec", "-i", name, "cat"], &noise(), 0).await?.0 == noise(),
+                "1 MiB through `cat` came back changed"
+            ),
+            "ssh" => ensure!(
+                self.run(&["ssh", name, "echo in; exit 3"], b"", 3).await?.0 == b"in\n",
+                "the command's output was lost"
+            ),
             "forward" => self.forward(name).await?,
             "copy" => {
                 let [there, back] = ["there", "back"].map(|file| self.scratch.join(file).display().to_string());
@@ -68,7 +85,16 @@ impl Trial<'_> {
                 ensure!(std::fs::read(back)? == noise(), "the file came back changed");
             }
             "reattach" => {
-                let mut client = self.spawn(&["exec", "-i", "--id", "smoke", name, "sh", "-c", "echo one; read line; echo $line; exit 5"])?;
+                let mut client = self.spawn(&[
+                    "exec",
+                    "-i",
+                    "--id",
+                    "smoke",
+                    name,
+                    "sh",
+                    "-c",
+                    "echo one; read line; echo $line; exit 5",
+                ])?;
                 client.stdout.as_mut().context("no pipe")?.read_exact(&mut [0; 4]).await?;
                 // Its input stays open until it is dead, so that it passes no end on.
                 let _stdin = client.stdin.take();
@@ -79,7 +105,10 @@ impl Trial<'_> {
             "restart" => {
                 self.run(&["stop", name], b"", 0).await?;
                 self.tether = Some(berth.start(&self.name).await?);
-                ensure!(self.run(&["exec", name, "cat", "/smoke"], b"", 0).await?.0 == noise(), "a file did not survive");
+                ensure!(
+                    self.run(&["exec", name, "cat", "/smoke"], b"", 0).await?.0 == noise(),
+                    "a file did not survive"
+                );
             }
             _ => {
                 self.run(&["rm", "-f", name], b"", 0).await?;

@@ -53,7 +53,10 @@ pub fn load(memory: &Memory, kernel: &mut File, initramfs: &[u8], options: &str,
         (PAGE_TABLES + 0x1000, &words(&[(PAGE_TABLES + 0x2000) | 3])),
         (PAGE_TABLES + 0x2000, &words(&huge_pages)),
     ];
-    contents.iter().try_for_each(|(at, bytes)| memory.write_slice(bytes, GuestAddress(*at))).during("prepare the boot")?;
+    contents
+        .iter()
+        .try_for_each(|(at, bytes)| memory.write_slice(bytes, GuestAddress(*at)))
+        .during("prepare the boot")?;
     Ok(loaded.kernel_load.0)
 }
 
@@ -94,6 +97,9 @@ fn mp_table(vcpus: u8) -> Vec<u8> {
     let pointer = with_checksum(10, &[b"_MP_", &(MP_TABLE as u32 + 16).to_le_bytes(), &[1, 4], &[0; 6]]);
     let (len, local_apic) = ((44 + entries.len() as u16).to_le_bytes(), 0xfee0_0000_u32.to_le_bytes());
     let names = b"BERTH   MICROVM     ";
-    let table = with_checksum(7, &[b"PCMP", &len, &[4, 0], names, &[0; 6], &count.to_le_bytes(), &local_apic, &[0; 4], &entries]);
+    let table = with_checksum(
+        7,
+        &[b"PCMP", &len, &[4, 0], names, &[0; 6], &count.to_le_bytes(), &local_apic, &[0; 4], &entries],
+    );
     [pointer, table].concat()
 }

@@ -55,7 +55,13 @@ pub struct Bus {
 pub fn map_registers(vm: &VmFd) -> Result<&'static MmapRegion, Error> {
     let pages = Box::leak(Box::new(MmapRegion::new(IRQS.len() * PAGE).during("map the device registers")?));
     let (memory_size, userspace_addr) = (pages.size() as u64, pages.as_ptr() as u64);
-    let slot = kvm_userspace_memory_region { slot: 2, flags: KVM_MEM_READONLY, guest_phys_addr: FIRST_PAGE, memory_size, userspace_addr };
+    let slot = kvm_userspace_memory_region {
+        slot: 2,
+        flags: KVM_MEM_READONLY,
+        guest_phys_addr: FIRST_PAGE,
+        memory_size,
+        userspace_addr,
+    };
     // SAFETY: the pages are leaked, so they stay mapped, and they lie in the gap that RAM leaves.
     unsafe { vm.set_user_memory_region(slot) }.during("map the device registers")?;
     Ok(pages)

@@ -103,7 +103,9 @@ fn to_msrs(values: &[(u32, u64)]) -> Result<Msrs, Error> {
 
 fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
     let set = vcpu.set_msrs(&to_msrs(values)?).during("set a vCPU's registers")?;
-    values.get(set).map_or(Ok(()), |(index, _)| Err(format!("KVM refused MSR {index:#x}")).during("set a vCPU's registers"))
+    values
+        .get(set)
+        .map_or(Ok(()), |(index, _)| Err(format!("KVM refused MSR {index:#x}")).during("set a vCPU's registers"))
 }
 
 pub fn save(vcpu: &VcpuFd) -> Result<CpuState, Error> {

@@ -35,7 +35,8 @@ pub struct Ram {
 
 impl Ram {
     pub fn new(bytes: u64, shared: bool) -> Result<Self, Error> {
-        let len = NonZeroUsize::new(bytes as usize + BLOCK).ok_or("it is too large").during("allocate the guest's memory")?;
+        let len =
+            NonZeroUsize::new(bytes as usize + BLOCK).ok_or("it is too large").during("allocate the guest's memory")?;
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
         let start = unsafe { mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE) };
         let start = start.during("allocate the guest's memory (give it less with --memory)")?;
@@ -75,7 +76,13 @@ impl Ram {
     pub fn register(&self, vm: &VmFd) -> Result<(), Error> {
         for (slot, region) in (0..).zip(self.guest.iter()) {
             let (guest_phys_addr, userspace_addr) = (region.start_addr().0, region.as_ptr() as u64);
-            let slot = kvm_userspace_memory_region { slot, flags: 0, guest_phys_addr, memory_size: region.len(), userspace_addr };
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr,
+                memory_size: region.len(),
+                userspace_addr,
+            };
             // SAFETY: the region stays mapped for the life of the process, and overlaps no other slot.
             unsafe { vm.set_user_memory_region(slot) }.during("give the guest its memory")?;
         }
@@ -85,11 +92,14 @@ impl Ram {
     /// Maps the used parts of a snapshot copy-on-write. The rest stays anonymous, and so can be huge pages.
     pub fn map_snapshot(&mut self, file: &File, extents: &[Range<u64>]) -> Result<(), Error> {
         for extent in extents {
-            let len = NonZeroUsize::new(extent.end.saturating_sub(extent.start) as usize).filter(|_| extent.end <= self.bytes);
+            let len = NonZeroUsize::new(extent.end.saturating_sub(extent.start) as usize)
+                .filter(|_| extent.end <= self.bytes);
             let len = len.ok_or("an extent lies outside memory").during("map the snapshot")?;
-            let (address, flags) = (NonZeroUsize::new(self.base + extent.start as usize), MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED);
+            let (address, flags) =
+                (NonZeroUsize::new(self.base + extent.start as usize), MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED);
             // SAFETY: the range lies within our own mapping, which nothing uses yet.
-            unsafe { mmap(address, len, READ_WRITE, flags | MapFlags::MAP_NORESERVE, file, extent.start as i64) }.during("map the snapshot")?;
+            unsafe { mmap(address, len, READ_WRITE, flags | MapFlags::MAP_NORESERVE, file, extent.start as i64) }
+                .during("map the snapshot")?;
         }
         self.inherited = extents.to_vec();
         Ok(())

@@ -61,11 +61,18 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(identity: Identity, memory: Memory, pages: &'static MmapRegion, position: usize, kicks: usize) -> Result<Self, Error> {
+    pub fn new(
+        identity: Identity,
+        memory: Memory,
+        pages: &'static MmapRegion,
+        position: usize,
+        kicks: usize,
+    ) -> Result<Self, Error> {
         let event = || EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC).during("make an eventfd");
         let queues = (0..identity.queues).map(|_| Queue::new(QUEUE_SIZE)).collect::<Result<Vec<_>, _>>()?;
         let (irq, kicks) = (event()?, (0..kicks).map(|_| event()).collect::<Result<_, _>>()?);
-        let transport = Self { irq, kicks, identity, memory, pages, position, state: Mutex::new((Registers::default(), queues)) };
+        let transport =
+            Self { irq, kicks, identity, memory, pages, position, state: Mutex::new((Registers::default(), queues)) };
         transport.show(VIRTIO_MMIO_MAGIC_VALUE, b"virt");
         transport.show(VIRTIO_MMIO_VERSION, &2_u32.to_le_bytes());
         transport.show(VIRTIO_MMIO_DEVICE_ID, &transport.identity.kind.to_le_bytes());
@@ -83,7 +90,8 @@ impl Transport {
     }
 
     fn refresh(&self, (registers, queues): &(Registers, Vec<Queue>)) {
-        let features = (COMMON_FEATURES | self.identity.features).checked_shr(registers.device_features_half.saturating_mul(32));
+        let features =
+            (COMMON_FEATURES | self.identity.features).checked_shr(registers.device_features_half.saturating_mul(32));
         let queue = queues.get(registers.selected_queue as usize);
         self.show(VIRTIO_MMIO_DEVICE_FEATURES, &(features.unwrap_or(0) as u32).to_le_bytes());
         self.show(VIRTIO_MMIO_QUEUE_NUM_MAX, &u32::from(queue.map_or(0, Queue::max_size)).to_le_bytes());
@@ -138,7 +146,10 @@ impl Transport {
     }
 
     /// Lets a running device work on its queues; `turn` tells whether to interrupt the guest.
-    pub fn serve(&self, turn: impl FnOnce(&Memory, &mut [Queue]) -> Result<bool, virtio_queue::Error>) -> Result<(), Error> {
+    pub fn serve(
+        &self,
+        turn: impl FnOnce(&Memory, &mut [Queue]) -> Result<bool, virtio_queue::Error>,
+    ) -> Result<(), Error> {
         let (registers, queues) = &mut *self.state.lock();
         if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 && turn(&self.memory, queues)? {
             self.irq.write(1).during("interrupt the guest")?;

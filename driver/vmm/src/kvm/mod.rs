@@ -30,9 +30,9 @@ use self::vhost_fs::VhostFs;
 use crate::confine::{self, Profile};
 use crate::control::{self, Command, Counters, Reply};
 use crate::launch::{Wires, end};
+use crate::virtio::balloon;
 use crate::virtio::block::Block;
 use crate::virtio::vsock::Vsock;
-use crate::virtio::balloon;
 use crate::{During, Error, Launch};
 
 /// Positions on the bus. Shared folders follow.
@@ -53,7 +53,12 @@ struct Machine {
     paused: bool,
 }
 
-pub(crate) fn run(mut launch: Launch, options: &str, wires: Wires, shares: Vec<UnixStream>) -> Result<Infallible, Error> {
+pub(crate) fn run(
+    mut launch: Launch,
+    options: &str,
+    wires: Wires,
+    shares: Vec<UnixStream>,
+) -> Result<Infallible, Error> {
     let kvm = Kvm::new().during("open /dev/kvm")?;
     let cpuid = cpu::supported(&kvm)?;
     let cpu_model = cpu::model(&cpuid);
@@ -145,9 +150,9 @@ impl Machine {
             }
             Command::Counters => Reply::Counters(Counters { exits: self.vcpus.exits(), ..self.vsock.counters() }),
             Command::Snapshot => match <[OwnedFd; 2]>::try_from(files).map(|files| files.map(File::from)) {
-                Ok([state, memory]) if self.paused => {
-                    self.save(&SnapshotFiles { state, memory }).map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done)
-                }
+                Ok([state, memory]) if self.paused => self
+                    .save(&SnapshotFiles { state, memory })
+                    .map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done),
                 _ => Reply::Failed("a snapshot needs a paused machine and two files".into()),
             },
         })

@@ -58,7 +58,8 @@ impl State {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let (version, rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(SnapshotError::Corrupt)?;
+        let (version, rest) =
+            bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(SnapshotError::Corrupt)?;
         if u32::from_le_bytes(*version) != VERSION {
             return Err(SnapshotError::Version(u32::from_le_bytes(*version)));
         }

@@ -34,7 +34,8 @@ impl Block {
         for (offset, value) in [(12, u32::from(QUEUE_SIZE) - 2), (36, 1 << 22), (40, 1), (44, 8)] {
             config[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
         }
-        let access = if self.read_only { 1 << VIRTIO_BLK_F_RO } else { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD };
+        let access =
+            if self.read_only { 1 << VIRTIO_BLK_F_RO } else { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD };
         Identity { kind: VIRTIO_ID_BLOCK, features: 1 << VIRTIO_BLK_F_SEG_MAX | access, queues: 1, config }
     }
 
@@ -70,7 +71,12 @@ impl Block {
         Some(VIRTIO_BLK_S_OK)
     }
 
-    fn transfer(&self, sector: u64, mut data: Spans<'_>, step: impl Fn(&Spans<'_>, u64) -> io::Result<usize>) -> Option<()> {
+    fn transfer(
+        &self,
+        sector: u64,
+        mut data: Spans<'_>,
+        step: impl Fn(&Spans<'_>, u64) -> io::Result<usize>,
+    ) -> Option<()> {
         let mut offset = self.offset(sector, data.len() as u64)?;
         while !data.is_empty() {
             let count = step(&data, offset).ok().filter(|count| *count > 0)?;

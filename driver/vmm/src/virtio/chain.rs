@@ -125,7 +125,9 @@ impl<'m> Spans<'m> {
         let (fd, vectors) = (source.as_raw_fd(), self.vectors());
         let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
         // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`, and no Rust reference covers it.
-        checked(unsafe { offset.map_or_else(|| libc::readv(fd, first, count), |at| libc::preadv(fd, first, count, at as i64)) })
+        checked(unsafe {
+            offset.map_or_else(|| libc::readv(fd, first, count), |at| libc::preadv(fd, first, count, at as i64))
+        })
     }
 
     /// One write straight from guest memory.
@@ -133,11 +135,16 @@ impl<'m> Spans<'m> {
         let (fd, vectors) = (sink.as_raw_fd(), self.vectors());
         let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
         // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`.
-        checked(unsafe { offset.map_or_else(|| libc::writev(fd, first, count), |at| libc::pwritev(fd, first, count, at as i64)) })
+        checked(unsafe {
+            offset.map_or_else(|| libc::writev(fd, first, count), |at| libc::pwritev(fd, first, count, at as i64))
+        })
     }
 
     fn vectors(&self) -> Vec<libc::iovec> {
-        let vector = |slice: &VolatileSlice<'_>| libc::iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() };
+        let vector = |slice: &VolatileSlice<'_>| libc::iovec {
+            iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+            iov_len: slice.len(),
+        };
         self.slices.iter().take(libc::UIO_MAXIOV as usize).map(vector).collect()
     }
 }

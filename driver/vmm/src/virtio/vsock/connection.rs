@@ -203,7 +203,8 @@ impl Connection {
     /// How many bytes and packets may be read from the socket now.
     pub fn allowance(&self) -> Option<(usize, usize)> {
         let bytes = self.guest_window.saturating_sub(self.sent.wrapping_sub(self.guest_consumed)) as usize;
-        let packets = ((self.guest_window.min(WINDOW) / PACKET_COST).max(1) as usize).saturating_sub(self.in_flight.len());
+        let packets =
+            ((self.guest_window.min(WINDOW) / PACKET_COST).max(1) as usize).saturating_sub(self.in_flight.len());
         let open = self.phase == Phase::Open && self.shut & NO_SEND == 0 && self.guest_shut & NO_RECEIVE == 0;
         (open && self.readable && bytes > 0 && packets > 0).then_some((bytes, packets))
     }

@@ -231,7 +231,12 @@ impl Vsock {
     }
 
     /// Gives the next waiting connection its turn. Returns a header for each of `buffers` that it used.
-    fn serve_next<'m>(&mut self, memory: &'m Memory, rx: &mut Queue, buffers: &mut Vec<Buffer<'m>>) -> Result<Vec<Header>, Error> {
+    fn serve_next<'m>(
+        &mut self,
+        memory: &'m Memory,
+        rx: &mut Queue,
+        buffers: &mut Vec<Buffer<'m>>,
+    ) -> Result<Vec<Header>, Error> {
         let mut headers = Vec::new();
         let Some(ports) = self.waiting.pop_front() else { return Ok(headers) };
         let Some(connection) = self.connections.get_mut(&ports) else { return Ok(headers) };
@@ -272,6 +277,10 @@ struct Buffer<'m> {
 impl<'m> Buffer<'m> {
     fn new(mut chain: chain::Chain<'m>) -> Result<Self, Error> {
         let header = chain.writable.take(HEADER_LEN);
-        if chain.writable.is_empty() { Err(Error::InvalidChain) } else { Ok(Self { head: chain.head, header, payload: chain.writable }) }
+        if chain.writable.is_empty() {
+            Err(Error::InvalidChain)
+        } else {
+            Ok(Self { head: chain.head, header, payload: chain.writable })
+        }
     }
 }

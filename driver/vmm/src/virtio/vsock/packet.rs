@@ -44,10 +44,12 @@ impl Header {
 
     /// Reads a header that travels to the guest or from it. Any but a stream's between those two is `None`.
     pub fn decode(bytes: &[u8; HEADER_LEN], to_guest: bool) -> Option<Self> {
-        let field = |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |value, byte| value << 8 | u64::from(*byte));
+        let field =
+            |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |value, byte| value << 8 | u64::from(*byte));
         let word = |at| field(at, 4) as u32;
         let (source, destination) = ((field(0, 8), word(16)), (field(8, 8), word(20)));
-        let ((host_cid, host), (guest_cid, guest)) = if to_guest { (source, destination) } else { (destination, source) };
+        let ((host_cid, host), (guest_cid, guest)) =
+            if to_guest { (source, destination) } else { (destination, source) };
         ((host_cid, guest_cid, field(28, 2) as u16) == (HOST_CID, GUEST_CID, STREAM)).then(|| Self {
             ports: Ports { host, guest },
             len: word(24),
