@@ -1,1 +1,19 @@
+//! End-to-end tests through the real binary. `scripts/test` runs them as root, once for each engine.
+//!
+//! `BERTH_ENGINE` picks the engine, and `BERTH_SOAK=1` the long forms. Those in `kvm` fail without KVM.
 
+mod boot;
+mod channels;
+mod debian;
+mod faults;
+mod formats;
+mod gateway;
+mod harness;
+mod images;
+mod kvm;
+mod layers;
+mod lifecycle;
+mod network;
+mod ports;
+mod processes;
+mod ssh;

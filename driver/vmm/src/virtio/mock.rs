@@ -53,6 +53,14 @@ impl<'m> Driver<'m> {
         self.write(0x1002, self.offered);
     }
 
+    /// Fills the queue with arbitrary bytes: the available ring's index and first entry, then descriptors and buffers.
+    pub fn scribble(&self, bytes: &[u8]) {
+        let (ring, rest) = bytes[..bytes.len().min(0x1000)].split_at(bytes.len().min(4));
+        for (offset, bytes) in [(0x1002, ring), (0, rest), (RINGS, rest.get(32..).unwrap_or_default())] {
+            self.memory.write_slice(bytes, GuestAddress(self.base + offset)).expect("within the queue's region");
+        }
+    }
+
     /// What the device wrote into the next chain that it gave back.
     pub fn collect(&mut self) -> Option<Vec<u8>> {
         if self.read::<u16>(0x2002) == self.collected {

@@ -1,0 +1,105 @@
+//! The devices, driven as a guest would, with no KVM.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use berth_vmm::virtio::block::Block;
+use berth_vmm::virtio::mock::{Driver, memory};
+use berth_vmm::virtio::vsock::Vsock;
+use berth_vmm::virtio::vsock::packet::*;
+
+struct Guest<'m> {
+    memory: &'m vm_memory::GuestMemoryMmap,
+    rx: Driver<'m>,
+    tx: Driver<'m>,
+    device: Vsock,
+    host: UnixStream,
+    ports: Ports,
+}
+
+impl<'m> Guest<'m> {
+    fn connected(memory: &'m vm_memory::GuestMemoryMmap, window: u32) -> Self {
+        let ((host, far), mut device) = (UnixStream::pair().unwrap(), Vsock::new(1, UnixStream::pair().unwrap().0).unwrap());
+        device.connect(80, far);
+        let mut guest = Self { memory, rx: Driver::new(memory, 0), tx: Driver::new(memory, 1), device, host, ports: Ports::default() };
+        guest.offer();
+        guest.ports = guest.receive()[0].0.ports;
+        guest.send(Header { op: RESPONSE, window, ..Header::default() }, b"");
+        guest
+    }
+
+    /// The header straddles two descriptors, and shares the second with data.
+    fn offer(&mut self) {
+        self.rx.offer(&[], &[10, 100, 900]);
+    }
+
+    fn receive(&mut self) -> Vec<(Header, Vec<u8>)> {
+        let mut packets = Vec::new();
+        loop {
+            self.device.wait(false).unwrap();
+            self.device.turn(self.memory, &mut self.rx.queue, &mut self.tx.queue).unwrap();
+            let Some(bytes) = self.rx.collect() else { return packets };
+            packets.push((Header::decode(bytes.first_chunk().unwrap(), true).unwrap(), bytes[HEADER_LEN..].into()));
+            self.offer();
+        }
+    }
+
+    fn send(&mut self, header: Header, data: &[u8]) -> Vec<(Header, Vec<u8>)> {
+        let packet = [&Header { ports: self.ports, len: data.len() as u32, ..header }.encode(false)[..], data].concat();
+        let (start, rest) = packet.split_at(7);
+        self.tx.offer(&[start].into_iter().chain(rest.chunks(20_000)).collect::<Vec<_>>(), &[]);
+        self.receive()
+    }
+}
+
+#[test]
+fn each_direction_ends_by_itself_whatever_the_layout() {
+    let memory = memory(2);
+    let (mut guest, data) = (Guest::connected(&memory, 4096), vec![5; 65_536]);
+    let header = |op, flags| Header { op, flags, window: 4096, ..Header::default() };
+    guest.send(header(DATA, 0), &data);
+    guest.send(header(SHUTDOWN, NO_SEND), b"");
+    let mut heard = Vec::new();
+    guest.host.read_to_end(&mut heard).unwrap();
+    assert_eq!(heard, data);
+    guest.host.write_all(b"late").and(guest.host.shutdown(Shutdown::Write)).unwrap();
+    assert!(guest.receive().iter().any(|(header, data)| header.op == DATA && data == b"late"));
+}
+
+#[test]
+fn no_more_is_sent_than_the_guest_has_room_for_in_bytes_or_packets() {
+    let memory = memory(2);
+    let mut guest = Guest::connected(&memory, 4096);
+    let tiny = (0..20).flat_map(|_| guest.host.write_all(b"x").map(|()| guest.receive()).unwrap());
+    assert_eq!(tiny.count(), 4);
+    guest.host.write_all(&[0; 9000]).unwrap();
+    let packets = guest.send(Header { op: CREDIT_UPDATE, window: 500, consumed: 4, ..Header::default() }, b"");
+    assert_eq!(packets.iter().map(|(_, data)| data.len()).sum::<usize>(), 500);
+}
+
+#[test]
+fn a_guest_that_ignores_its_credit_is_reset() {
+    let memory = memory(2);
+    let mut guest = Guest::connected(&memory, 4096);
+    let mut answers = (0..40).flat_map(|_| guest.send(Header { op: DATA, window: 4096, ..Header::default() }, &[0; 60_000]));
+    assert!(answers.any(|(header, _)| header.op == RESET));
+}
+
+#[test]
+fn a_disk_serves_only_what_lies_on_it_and_a_read_only_one_takes_no_write() {
+    let (memory, file) = (memory(1), tempfile::tempfile().unwrap());
+    file.set_len(4096).unwrap();
+    let mut driver = Driver::new(&memory, 0);
+    let mut request = |read_only, kind: u64, sector: u64, data: &[u8], room: &[u32]| {
+        driver.offer(&[&kind.to_le_bytes(), &[&sector.to_le_bytes(), data].concat()], room);
+        Block::new(file.try_clone().unwrap(), read_only).unwrap().turn(&memory, &mut driver.queue).unwrap();
+        driver.collect().unwrap()
+    };
+    assert_eq!(request(false, 1, 7, &[9; 512], &[1]), [0]);
+    assert_eq!(request(false, 1, 8, &[9; 512], &[1]), [1]);
+    assert_eq!(request(false, 1, u64::MAX, &[9; 512], &[1]), [1]);
+    assert_eq!(request(true, 1, 7, &[3; 512], &[1]), [1]);
+    assert_eq!(request(true, 0, 7, &[], &[100, 413]), [&[9; 512][..], &[0]].concat());
+    assert_eq!(file.metadata().unwrap().len(), 4096);
+}

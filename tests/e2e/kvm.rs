@@ -1,0 +1,126 @@
+//! What only the `kvm` engine has: snapshots, forks, templates, and memory that goes back to the host.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::Read;
+
+use berth::{Error, Exec, Offsets, ProcessEvent, View};
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn many_cpus_and_memory_beyond_four_gib_work() {
+    let home = Home::new();
+    let shown = home.ok("run --cold --cpus 32 -m 5G builtin sh -c 'nproc; grep -c ^100000000-.*RAM /proc/iomem'");
+    assert_eq!(shown, "32\n1\n");
+}
+
+#[test]
+fn forks_go_on_from_one_number_and_then_share_nothing() {
+    let home = Home::with_sandbox("-m 256M");
+    let counter = "n=0; while read word; do n=$((n + 1)); [ $word = stop ] && break; echo $n; done; cat /mine; head -c 16 /dev/urandom | md5sum; echo $n";
+    let mut client = home.berth("exec -i --id counter s sh -c").arg(counter).start();
+    client.send("a\nb\n");
+    assert_eq!([client.line(), client.line()], ["1", "2"]);
+    let names: Vec<_> = (0..10).map(|index| format!("f{index}")).collect();
+    home.ok(&format!("fork s {}", names.join(" ")));
+    let (mut randoms, mut keys) = (HashSet::new(), HashSet::new());
+    names.iter().for_each(|name| _ = home.ok(&format!("exec {name} sh -c 'hostname >>/mine'")));
+    for name in &names {
+        let rest = home.berth(&format!("attach -i --from 4 {name}/counter")).feed(b"stop\n").ok();
+        let [mine, random, count] = rest.lines().collect::<Vec<_>>()[..] else { panic!("{rest}") };
+        assert_eq!([mine, count], [name, "3"]);
+        let key = fs::read_to_string(home.path(&format!("home/ssh/{name}.berth"))).unwrap();
+        assert!(randoms.insert(random.to_owned()) && keys.insert(key[3..].to_owned()));
+    }
+    assert_eq!(home.ok("ssh f0 hostname"), "f0\n");
+    client.send("c\n");
+    assert_eq!(client.line(), "3");
+}
+
+#[test]
+fn snapshot_and_restore_cycles_under_traffic_lose_no_byte() {
+    let home = Home::with_sandbox("-m 256M --cpus 2");
+    let (berth, name) = (home.library(), "s".parse().unwrap());
+    block_on(async {
+        let mut sandbox = home.sandbox();
+        let script = "n=0; while :; do seq $((n + 1)) $((n + 200)); n=$((n + 200)); echo $n >/progress; sleep 0.05; done";
+        let id = sandbox.spawn_detached(Exec::new(["sh", "-c", script])).await.unwrap();
+        let mut seen = Vec::new();
+        for cycle in 0..scale(5, 200) {
+            let from = Offsets { stdout: seen.len() as u64, stderr: 0 }.into();
+            let mut process = sandbox.attach(&id, View::Follow { from, input: false }).await.unwrap();
+            let ProcessEvent::Output(_, data) = process.next().await.unwrap() else { panic!("no output") };
+            seen.extend(data);
+            let snapshot = format!("c{cycle}").parse().unwrap();
+            berth.snapshot(&sandbox, &snapshot).await.unwrap();
+            sandbox = berth.restore(&snapshot, &name).await.unwrap();
+            berth.remove_snapshot(&snapshot).unwrap();
+            assert!(matches!(process.wait().await, Err(Error::ChannelLost { .. })));
+        }
+        assert!(seq(seen.len()).as_bytes().starts_with(&seen));
+    });
+    home.lists("channels -a s", json!({ "reason": "sandbox_restored" }));
+    home.lists("ps -a", json!({ "generation": scale(5, 200) + 1 }));
+}
+
+#[test]
+fn a_damaged_snapshot_is_refused_and_a_failed_one_harms_nothing() {
+    let home = Home::new();
+    home.cramp("home/snapshots", "1M");
+    home.ok("create --name s -m 256M builtin");
+    home.run("snapshot s cramped").refused(&["No space"]);
+    home.shell("umount home/snapshots").ok();
+    home.ok("snapshot s good");
+    let interrupted = home.berth("snapshot s cut").start();
+    eventually("the snapshot has begun", || home.path("home/snapshots").read_dir().unwrap().count() == 2);
+    drop(interrupted);
+    home.ok("exec s true");
+    let state = fs::read(home.path("home/snapshots/good/state")).unwrap();
+    let changed = |at: usize, mend: bool| {
+        let mut state = state.clone();
+        state[at] ^= 2;
+        let mut sum = flate2::Crc::new();
+        sum.update(&state[16..]);
+        mend.then(|| state[12..16].copy_from_slice(&sum.sum().to_le_bytes()));
+        state
+    };
+    for (bytes, why) in [(changed(8, false), "format 3"), (changed(900, false), "corrupt"), (changed(17, true), "unlike CPU")] {
+        home.write("home/snapshots/good/state", bytes);
+        home.run("restore good s").refused(&[why]);
+    }
+    home.write("home/snapshots/good/state", state);
+    home.ok("restore good copy");
+    home.shell("cd home/snapshots; cp -a good short; truncate -s 1M short/memory").ok();
+    home.run("restore short other").refused(&["truncated"]);
+    home.lists("ps -a", json!({ "name": "s", "state": "running", "generation": 1 }));
+}
+
+#[test]
+fn templates_hold_no_secret_and_are_rebuilt_when_damaged() {
+    let home = Home::with_sandbox("-m 128M -e SECRET=hunter2hunter2");
+    let from_template = |options: &str| {
+        home.shell(&format!("berth rm -f s; berth create --name s -m 128M {options} builtin")).ok();
+        home.json("stats s")["from_template"] == true
+    };
+    let memory = home.shell("ls home/templates/*/memory").ok();
+    let mut saved = Vec::new();
+    fs::File::open(home.path(memory.trim())).unwrap().read_to_end(&mut saved).unwrap();
+    assert!(!saved.split(|byte| *byte == b'h').any(|rest| rest == b"unter2"));
+    assert!(from_template("") && !from_template("--cold"));
+    home.shell(&format!("dd if=/dev/zero of={} bs=1M seek=16 count=4 conv=notrunc", memory.trim())).ok();
+    assert!(!from_template("") && from_template(""));
+    assert_eq!(home.shell("berth prune; ls home/templates; berth exec s echo alive").ok(), "alive\n");
+}
+
+#[test]
+fn freed_memory_and_disk_go_back_to_the_host() {
+    let home = Home::with_sandbox("--cold");
+    let status = format!("/proc/{}/status", home.pid("vmm"));
+    let used = || (berth_vmm::host::proc_bytes(&status, "RssAnon:").unwrap(), home.json("stats s")["host_disk_bytes"].as_u64().unwrap());
+    home.guest("dd if=/dev/zero of=/dev/shm/fill bs=1M count=150 && dd if=/dev/zero of=/fill bs=1M count=30 && sync").ok();
+    let full = used();
+    home.guest("rm /dev/shm/fill /fill; sync").ok();
+    eventually("both shrink", || used().0 + (100 << 20) < full.0 && used().1 + (25 << 20) < full.1);
+}

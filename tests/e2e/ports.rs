@@ -1,0 +1,86 @@
+//! Forwarded ports, copies and shared folders.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+
+use nix::sys::socket::{setsockopt, sockopt};
+
+use crate::channels::{assert_no_leak, footprint};
+use crate::harness::*;
+
+/// Makes `tree` with modes, times, links and odd names.
+pub const MAKE_TREE: &str = "mkdir -p tree/sub/empty; seq 99999 >tree/sub/data; echo x >'tree/a b'; chmod 750 tree/sub; chmod 604 tree/sub/data
+    ln -s ../nowhere tree/link; ln tree/sub/data tree/hard; echo >tree/$'odd\\n\\xff'; echo >tree/$(printf '%0200d' 1)
+    find tree -exec touch -h -d @1000000000 {} +";
+
+#[test]
+fn a_late_answer_crosses_a_half_close_and_a_closed_port_fails_alone() {
+    let home = Home::with_sandbox("-p 0:7");
+    let published = home.json("inspect s")["ports"][0]["host"].as_str().unwrap().parse().unwrap();
+    assert!(exchange(published, b"").is_err());
+    home.serve(7, &format!("nc -ll -p 7 -e sh -c 'n=$(wc -c); sleep {}; echo $n'", scale(1, 5)));
+    assert_eq!(exchange(published, &noise(1 << 20)).unwrap(), b"1048576\n");
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    home.run(&format!("create --name t -p {port}:80 builtin")).refused(&[&port.to_string(), "another port"]);
+    assert_eq!(home.library().names().len(), 1);
+}
+
+#[test]
+fn tiny_writes_to_a_sleeping_reader_cause_no_reset() {
+    let home = Home::with_sandbox("");
+    home.serve(7, "nc -ll -p 7 -e sh -c 'sleep 2; wc -c'");
+    let (_forwarder, address) = home.forward(7);
+    in_parallel(3, 3, |index| {
+        let (mut stream, size) = (TcpStream::connect(address).unwrap(), [1, 128, 300][index]);
+        stream.set_nodelay(true).unwrap();
+        (0..20_000).for_each(|_| stream.write_all(&vec![0; size]).unwrap());
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(std::io::read_to_string(stream).unwrap().trim(), (20_000 * size).to_string());
+    });
+}
+
+#[test]
+fn short_connections_leak_nothing_however_they_end() {
+    let home = Home::with_sandbox("");
+    // The guest's resolver answers on TCP, and hangs up on a query that is cut short.
+    let query = b"\0\x25ok\x01\0\0\x01\0\0\0\0\0\0\x04host\x05berth\x08internal\0\0\x01\0\x01";
+    let ((_forwarder, address), before) = (home.forward(53), footprint(&home));
+    in_parallel(scale(50, 60), scale(600, 10_000), |index| match index % 5 {
+        0 => setsockopt(&TcpStream::connect(address).unwrap(), sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 }).unwrap(),
+        1 => TcpStream::connect(address).unwrap().write_all(&query[..9]).unwrap(),
+        _ => assert_eq!(&exchange(address, query).unwrap()[2..4], b"ok"),
+    });
+    assert_no_leak(before, footprint(&home));
+}
+
+#[test]
+fn copies_keep_everything_and_follow_dockers_rules() {
+    let home = Home::with_sandbox("--disk 32M");
+    home.shell(MAKE_TREE).ok();
+    let script = "berth cp tree s:/new; berth cp s:/new back
+        list() { (cd $1; find . -printf '%p %y %m %T@ %n %l\\n' | sort); }; diff <(list tree) <(list back); diff -r --no-dereference tree back
+        berth cp tree s:/mnt; berth cp tree/sub/. s:/run; berth cp 'tree/a b' s:/tmp/; berth exec s ls -d /mnt/tree /run/data '/tmp/a b'";
+    assert_eq!(home.shell(script).ok(), "/mnt/tree\n/run/data\n/tmp/a b\n");
+    home.run("cp tree s:/etc/passwd").refused(&["folder over a file"]);
+    home.run("cp tree/hard s:/missing/").refused(&["/missing"]);
+    home.run("cp s:/missing .").refused(&["/missing"]);
+    home.write("big", noise(40 << 20));
+    home.run("cp big s:/home/user/big").refused(&["No space"]);
+    assert_eq!(home.ok("exec s ls -A /home/user"), "");
+}
+
+#[test]
+fn a_share_is_confined_and_read_only_is_the_hosts_doing() {
+    let home = Home::new();
+    home.write("secret", "secret");
+    home.shell("mkdir rw ro; echo given >ro/file; ln -s ../secret rw/relative; ln -s $PWD/secret rw/absolute").ok();
+    home.ok("create --name s -v rw:/rw -v ro:/ro:ro builtin");
+    assert_eq!(home.guest("cat /ro/file; echo made >/rw/new; chown 77:77 /rw/new").ok(), "given\n");
+    assert_eq!(home.shell("cat rw/new; stat -c %u rw/new").ok(), "made\n0\n");
+    home.guest("mount -o remount,rw /ro").ok();
+    for attempt in ["echo x >/ro/file", "chmod 777 /ro/file", "rm /ro/file", "cat /rw/relative", "cat /rw/absolute", "cat /rw/../secret", "mknod /rw/disk b 8 0"] {
+        assert_ne!(home.guest(attempt).code, 0, "{attempt}");
+    }
+    home.run("snapshot s x").refused(&["takes no snapshots"]);
+}
