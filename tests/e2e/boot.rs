@@ -40,7 +40,9 @@ fn bulk_data_and_every_write_size_pass_unchanged() {
 fn an_ordinary_user_gets_ssh_and_a_disk_that_lasts() {
     let home = Home::new();
     for (from, to) in [(program(), "berth"), (kernel(), "vmlinux")] {
-        fs::copy(from, home.path(to)).and_then(|_| fs::set_permissions(home.path(to), PermissionsExt::from_mode(0o755))).unwrap();
+        fs::copy(from, home.path(to))
+            .and_then(|_| fs::set_permissions(home.path(to), PermissionsExt::from_mode(0o755)))
+            .unwrap();
     }
     std::os::unix::fs::chown(home.path(""), Some(65534), None).unwrap();
     let kvm_group = fs::metadata("/dev/kvm").map_or(65534, |device| std::os::unix::fs::MetadataExt::gid(&device));
@@ -51,7 +53,13 @@ fn an_ordinary_user_gets_ssh_and_a_disk_that_lasts() {
         ./berth stop s; ./berth start s; ./berth exec s cat /home/user/file
         stat -c %u share/made; find home -perm /077 ! -name image | wc -l
         ./berth rm -f s";
-    let ran = home.tool("bash").args(["-ec", script]).env("BERTH_KERNEL", home.path("vmlinux")).uid(65534).gid(kvm_group).run();
+    let ran = home
+        .tool("bash")
+        .args(["-ec", script])
+        .env("BERTH_KERNEL", home.path("vmlinux"))
+        .uid(65534)
+        .gid(kvm_group)
+        .run();
     assert_eq!(ran.ok(), "s\nuser\n3\ns\ns\nkept\n65534\n0\ns\n");
     home.assert_nothing_left();
 }

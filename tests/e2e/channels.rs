@@ -12,7 +12,8 @@ use serde_json::json;
 use crate::harness::*;
 
 fn open_frame(home: &Home, argv: &[&str]) -> Vec<u8> {
-    let spec: serde_json::Value = serde_json::from_slice(&fs::read(home.path("home/sandboxes/s/spec.json")).unwrap()).unwrap();
+    let spec: serde_json::Value =
+        serde_json::from_slice(&fs::read(home.path("home/sandboxes/s/spec.json")).unwrap()).unwrap();
     let view = json!({ "Follow": { "from": "Oldest", "input": false } });
     let start = json!({ "id": fastrand::u64(..).to_string(), "durable": false, "spec": Exec::new(argv.iter().copied()).spec, "view": view, "on_disconnect": "keep" });
     let body = json!({ "sandbox": spec["id"], "generation": 1, "call": { "start": start } }).to_string();
@@ -42,7 +43,11 @@ fn ordinary_execs_beside_a_stream_survive_rude_clients() {
         stream.send(&format!("{round}\n"));
         assert_eq!(stream.line(), round.to_string());
     }
-    for (bytes, why) in [(&[1, 9, 0, 0, 1][..], "middle of a frame"), (&[1, 255, 255, 255], "exceeds the limit"), (&[1, 2, 0, 0, 9, 0], "version 9")] {
+    for (bytes, why) in [
+        (&[1, 9, 0, 0, 1][..], "middle of a frame"),
+        (&[1, 255, 255, 255], "exceeds the limit"),
+        (&[1, 2, 0, 0, 9, 0], "version 9"),
+    ] {
         assert!(raw(&home, bytes).contains(why), "{why}");
     }
     home.lists("channels -a s", json!({ "reason": "protocol_error", "closed_by": "client" }));
@@ -67,7 +72,8 @@ fn a_link_cut_at_any_byte_runs_the_command_once() {
         std::thread::scope(|scope| _ = (scope.spawn(|| pass(&client, &keeper, up)), pass(&keeper, &client, down)));
     };
     let attempt = |line: &str, limits| std::thread::scope(|scope| (scope.spawn(|| relay(limits)), home.run(line)).1);
-    let cuts: Vec<_> = (0..420).step_by(scale(20, 1)).map(|at| [at, u64::MAX]).chain((0..45).map(|at| [u64::MAX, at])).collect();
+    let cuts: Vec<_> =
+        (0..420).step_by(scale(20, 1)).map(|at| [at, u64::MAX]).chain((0..45).map(|at| [u64::MAX, at])).collect();
     for (index, cut) in cuts.iter().enumerate() {
         let line = format!("exec --id cut{index} s sh -c 'echo >>/cuts; echo hi; exit 3'");
         let first = attempt(&line, *cut);
@@ -87,7 +93,12 @@ fn a_stalled_reader_delays_no_other_and_costs_little() {
     in_parallel(7, 7, |_| assert_eq!(home.ok("exec s head -c 4000000 /dev/zero").len(), 4_000_000));
     assert!(home.json("procs s")[0]["stdout_bytes"].as_u64().unwrap() < 4 << 20);
     let long = scale(100 << 20, 5 << 30);
-    assert_eq!(home.shell(&format!("berth exec --id long s dd if=/dev/zero bs=1M count={} status=none | wc -c", long >> 20)).ok().trim(), long.to_string());
+    assert_eq!(
+        home.shell(&format!("berth exec --id long s dd if=/dev/zero bs=1M count={} status=none | wc -c", long >> 20))
+            .ok()
+            .trim(),
+        long.to_string()
+    );
     home.lists("channels -a s", json!({ "process": "long", "bytes_out": long }));
 }
 
@@ -120,7 +131,11 @@ fn thousands_of_channels_fit_and_one_more_is_refused() {
 /// Descriptors, threads and anonymous KiB of the keeper, the vmm and the agent.
 pub fn footprint(home: &Home) -> [[u64; 3]; 3] {
     eventually("the channels have closed", || home.json("stats s")["machine"]["vsock_connections"] == 1);
-    let script = |pid| format!("ls /proc/{pid}/fd | wc -l; awk '/^Threads/ {{t = $2}} /^RssAnon/ {{m = $2}} END {{print t, m}}' /proc/{pid}/status");
+    let script = |pid| {
+        format!(
+            "ls /proc/{pid}/fd | wc -l; awk '/^Threads/ {{t = $2}} /^RssAnon/ {{m = $2}} END {{print t, m}}' /proc/{pid}/status"
+        )
+    };
     [home.shell(&script(home.pid("keeper"))), home.shell(&script(home.pid("vmm"))), home.guest(&script(1))].map(|ran| {
         let numbers: Vec<_> = ran.ok().split_whitespace().map(|number| number.parse().unwrap()).collect();
         numbers.try_into().unwrap()
@@ -131,7 +146,9 @@ pub fn footprint(home: &Home) -> [[u64; 3]; 3] {
 pub fn assert_no_leak(before: [[u64; 3]; 3], after: [[u64; 3]; 3]) {
     println!("descriptors, threads and KiB of keeper, vmm and agent: {before:?}, then {after:?}");
     // The agent keeps up to eight spare cgroups, and the history of 4,096 processes takes a few MiB.
-    let within = |(before, after): ([u64; 3], [u64; 3])| after[0] <= before[0] + 8 && after[1] == before[1] && after[2] < before[2] + 12_000;
+    let within = |(before, after): ([u64; 3], [u64; 3])| {
+        after[0] <= before[0] + 8 && after[1] == before[1] && after[2] < before[2] + 12_000
+    };
     assert!(before.into_iter().zip(after).all(within), "{before:?}, then {after:?}");
 }
 
@@ -139,6 +156,8 @@ pub fn assert_no_leak(before: [[u64; 3]; 3], after: [[u64; 3]; 3]) {
 fn many_execs_leak_nothing() {
     let home = Home::with_sandbox("");
     let (before, sandbox) = (footprint(&home), home.sandbox());
-    in_parallel(4, scale(300, 10_000), |_| assert!(block_on(async { sandbox.spawn(Exec::new(["true"])).await?.wait().await }).unwrap().success()));
+    in_parallel(4, scale(300, 10_000), |_| {
+        assert!(block_on(async { sandbox.spawn(Exec::new(["true"])).await?.wait().await }).unwrap().success())
+    });
     assert_no_leak(before, footprint(&home));
 }

@@ -17,7 +17,9 @@ fn debian(options: &str) -> Home {
     let home = Home::new();
     private_network(&home);
     let tree = std::fs::read(std::env::var("BERTH_TEST_DEBIAN").expect("scripts/test sets BERTH_TEST_DEBIAN")).unwrap();
-    let extras = Layer::new().xattr("security.capability", &CAPABILITY).file("usr/bin/busybox", std::fs::read("/bin/busybox").unwrap());
+    let extras = Layer::new()
+        .xattr("security.capability", &CAPABILITY)
+        .file("usr/bin/busybox", std::fs::read("/bin/busybox").unwrap());
     layout(&home, "debian", &[tree, extras.tar()], json!({}), <[u8]>::to_vec);
     home.shell("mkdir share").ok();
     home.berth(&format!("create --name s -m 1G {options} oci:debian")).env("BERTH_RESOLVERS", RESOLVERS).run().ok();
@@ -60,7 +62,10 @@ here.connect('here.sock')
 print(here.recv(9), flush=True)
 ssh.kill()
 os._exit(0)"#;
-    assert_eq!(home.tool("/usr/bin/python3").args(["-c", paramiko]).run().ok(), "b'out\\n' b'err\\n' 4\nTrue\nb'unix'\n");
+    assert_eq!(
+        home.tool("/usr/bin/python3").args(["-c", paramiko]).run().ok(),
+        "b'out\\n' b'err\\n' 4\nTrue\nb'unix'\n"
+    );
     assert!(home.shell("ssh -v -F ssh.conf s.berth 'kill -USR2 $$'").err.contains("exit-signal"));
 
     // The guest ends its direction first, and still hears the answer.
@@ -91,7 +96,10 @@ fn package_tools_and_a_compiler_work_over_the_network_and_a_share() {
         pip install -q --no-compile --disable-pip-version-check --target /lib/demo --trusted-host site.test -i http://site.test/simple demo; python3 /lib/demo/demo.py
         echo 'deb [trusted=yes] http://site.test ./' >/etc/apt/sources.list; apt-get -qq update >&2; apt-get -qq install demo >&2; cat /opt/demo
         cd /share; gcc main.c; ./a.out; getcap /usr/bin/busybox";
-    assert_eq!(home.guest(script).ok(), "page\nprint(\"pip\")\npip\napt\ngcc\n/usr/bin/busybox cap_dac_override,cap_fowner=ep\n");
+    assert_eq!(
+        home.guest(script).ok(),
+        "page\nprint(\"pip\")\npip\napt\ngcc\n/usr/bin/busybox cap_dac_override,cap_fowner=ep\n"
+    );
 
     // A server that never accepts, so that every connection stays open.
     let listener = berth_runtime::accept::listen_tcp("0.0.0.0:9".parse().unwrap()).unwrap();
@@ -123,6 +131,7 @@ fn the_guest_sees_the_tree_that_umoci_unpacks() {
 #[test]
 #[ignore = "takes many minutes; scripts/soak runs it"]
 fn cpythons_own_tests_pass() {
-    let ran = debian("--cpus 2").run("exec s python3 -m test -j2 -W --timeout 1500 test_os test_subprocess test_signal test_socket test_pty");
+    let ran = debian("--cpus 2")
+        .run("exec s python3 -m test -j2 -W --timeout 1500 test_os test_subprocess test_signal test_socket test_pty");
     assert!(ran.ok().contains("SUCCESS"));
 }

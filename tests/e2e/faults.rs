@@ -27,7 +27,16 @@ fn load(home: &Home, kind: usize) {
         }
     };
     let expected = seq(20_000);
-    assert!(if ran.code == 7 { ran.out() == expected } else { [125, 255].contains(&ran.code) && expected.starts_with(&ran.out()) }, "{kind}: {} {}", ran.code, ran.err);
+    assert!(
+        if ran.code == 7 {
+            ran.out() == expected
+        } else {
+            [125, 255].contains(&ran.code) && expected.starts_with(&ran.out())
+        },
+        "{kind}: {} {}",
+        ran.code,
+        ran.err
+    );
 }
 
 /// Injects a fault, and returns the state that the listing must show and what mends it.
@@ -42,7 +51,11 @@ fn inject<'a>(home: &'a Home, fault: &str) -> (&'static str, Box<dyn FnOnce() + 
         (verb @ ("kill" | "stop"), part) => {
             let pid = home.pid(part);
             signal(pid, if verb == "kill" { SIGKILL } else { SIGSTOP });
-            if verb == "kill" { ("crashed", Box::new(|| {})) } else { ("unresponsive", Box::new(move || signal(pid, SIGCONT))) }
+            if verb == "kill" {
+                ("crashed", Box::new(|| {}))
+            } else {
+                ("unresponsive", Box::new(move || signal(pid, SIGCONT)))
+            }
         }
         ("full", "guest disk") => {
             assert_ne!(home.guest("cat /dev/zero >/fill").code, 0);
@@ -57,7 +70,9 @@ fn inject<'a>(home: &'a Home, fault: &str) -> (&'static str, Box<dyn FnOnce() + 
             ("unresponsive", Box::new(|| drop(shortage)))
         }
         ("clock", _) => (home.guest("date -s 2037-01-01").ok(), ("running", Box::new(|| {}) as Box<_>)).1,
-        _ => (home.guest("echo c >/proc/sysrq-trigger").refused(&["crashed"]), ("crashed", Box::new(|| {}) as Box<_>)).1,
+        _ => {
+            (home.guest("echo c >/proc/sysrq-trigger").refused(&["crashed"]), ("crashed", Box::new(|| {}) as Box<_>)).1
+        }
     }
 }
 
@@ -72,11 +87,13 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
     let mut random = fastrand::Rng::with_seed(std::env::var("BERTH_SEED").map_or(1, |seed| seed.parse().unwrap()));
     let (mut counts, mut slowest) = (BTreeMap::<_, u32>::new(), Duration::ZERO);
     for round in 0..scale(FAULTS.len(), 500) {
-        let (fault, over) = (FAULTS.get(round).copied().unwrap_or(FAULTS[random.usize(..FAULTS.len())]), AtomicBool::new(false));
+        let (fault, over) =
+            (FAULTS.get(round).copied().unwrap_or(FAULTS[random.usize(..FAULTS.len())]), AtomicBool::new(false));
         let state = std::thread::scope(|scope| {
             let (home, over) = (&home, &over);
             for kind in 0..4 {
-                scope.spawn(move || (0..3).take_while(|_| !over.load(Ordering::Relaxed)).for_each(|_| load(home, kind)));
+                scope
+                    .spawn(move || (0..3).take_while(|_| !over.load(Ordering::Relaxed)).for_each(|_| load(home, kind)));
             }
             std::thread::sleep(Duration::from_millis(random.u64(..300)));
             let ((state, mend), began) = (inject(home, fault), Instant::now());

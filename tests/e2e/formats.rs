@@ -31,7 +31,10 @@ fn a_home_of_format_one_opens_whole() {
 #[test]
 fn a_newer_format_is_refused_and_left_untouched() {
     let home = stored_home();
-    home.shell(r#"sed -i -E 's/"version": ?1/"version":2/' home/sandboxes/s/spec.json home/images/names/*; cp -a home before"#).ok();
+    home.shell(
+        r#"sed -i -E 's/"version": ?1/"version":2/' home/sandboxes/s/spec.json home/images/names/*; cp -a home before"#,
+    )
+    .ok();
     for line in ["start s", "inspect s", "rm -f s", "images", "run tiny true", "prune -a"] {
         home.run(line).refused(&["format 2", "upgrade berth"]);
     }
@@ -42,7 +45,10 @@ fn a_newer_format_is_refused_and_left_untouched() {
 fn a_sandbox_stays_usable_when_its_program_is_replaced() {
     let home = Home::new();
     fs::copy(program(), home.path("old")).unwrap();
-    assert_eq!(home.shell("./old create --name s builtin; rm old; berth exec s echo alive; berth stop s").ok(), "s\nalive\ns\n");
+    assert_eq!(
+        home.shell("./old create --name s builtin; rm old; berth exec s echo alive; berth stop s").ok(),
+        "s\nalive\ns\n"
+    );
 }
 
 #[test]
@@ -59,8 +65,17 @@ fn settings_read_as_people_save_them_and_flags_win() {
 fn every_command_has_an_example() {
     let home = Home::new();
     let help = home.ok("--help");
-    let commands: Vec<_> = help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next()).collect();
-    assert!(commands.len() > 30 && home.ok("completions bash").contains("snapshots") && home.ok("doctor").contains("ok    kernel"));
+    let commands: Vec<_> = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .map_while(|line| line.split_whitespace().next())
+        .collect();
+    assert!(
+        commands.len() > 30
+            && home.ok("completions bash").contains("snapshots")
+            && home.ok("doctor").contains("ok    kernel")
+    );
     for command in commands.into_iter().filter(|command| *command != "help") {
         assert!(home.ok(&format!("{command} --help")).contains(&format!("Example:\n  berth {command}")), "{command}");
     }

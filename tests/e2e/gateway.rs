@@ -42,22 +42,37 @@ impl Gateway {
         let flags = "--bind-socket driver.sock --log-level info --openshell-endpoint http://127.0.0.1:17670 --state-dir state --default-image builtin \
             --krun-log-level 1 --vcpus 1 --mem-mib 256 --overlay-disk-mib 64 --expected-peer-pid";
         let mut command = self.home.tool(self.home.path("drivers/openshell-driver-vm"));
-        command.args(flags.split_whitespace()).arg(std::process::id().to_string()).env("BERTH_SUPERVISOR", "supervisor");
+        command
+            .args(flags.split_whitespace())
+            .arg(std::process::id().to_string())
+            .env("BERTH_SUPERVISOR", "supervisor");
         let (driver, socket) = (command.envs(settings.iter().copied()).start(), self.home.path("driver.sock"));
         eventually("the driver listens", || std::os::unix::net::UnixStream::connect(&socket).is_ok());
         (driver, ComputeDriverClient::connect(format!("unix://{}", socket.display())).await.unwrap())
     }
 
     fn supervisor_says(&self) -> String {
+        let patience = nix::sys::time::TimeVal::new(200, 0);
+        nix::sys::socket::setsockopt(&self.endpoint, nix::sys::socket::sockopt::ReceiveTimeout, &patience).unwrap();
         std::io::BufRead::lines(std::io::BufReader::new(self.endpoint.accept().unwrap().0)).next().unwrap().unwrap()
     }
 }
 
 fn request(id: &str, change: impl FnOnce(&mut Spec)) -> OneSandbox {
-    let environment = [("MINE", "mine"), ("OPENSHELL_SANDBOX_TOKEN_FILE", "/etc/passwd")].map(|(name, value)| (name.into(), value.into())).into();
-    let mut spec = Spec { sandbox_token: "t0ken".into(), environment, template: Some(Template::default()), ..Spec::default() };
+    let environment = [("MINE", "mine"), ("OPENSHELL_SANDBOX_TOKEN_FILE", "/etc/passwd")]
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
+    let mut spec =
+        Spec { sandbox_token: "t0ken".into(), environment, template: Some(Template::default()), ..Spec::default() };
     change(&mut spec);
-    OneSandbox { sandbox: Some(DriverSandbox { id: id.into(), name: "demo".into(), spec: Some(spec), ..DriverSandbox::default() }) }
+    OneSandbox {
+        sandbox: Some(DriverSandbox {
+            id: id.into(),
+            name: "demo".into(),
+            spec: Some(spec),
+            ..DriverSandbox::default()
+        }),
+    }
 }
 
 fn by_id(id: &str) -> Selector {
@@ -68,7 +83,11 @@ fn by_id(id: &str) -> Selector {
 async fn until(watch: &mut Streaming<WatchEvent>, reason: &str) -> String {
     loop {
         let (found, message) = match watch.message().await.unwrap().unwrap().payload.unwrap() {
-            Payload::Sandbox(one) => one.sandbox.and_then(|sandbox| sandbox.status?.conditions.pop()).map(|it| (it.reason, it.message)).unwrap(),
+            Payload::Sandbox(one) => one
+                .sandbox
+                .and_then(|sandbox| sandbox.status?.conditions.pop())
+                .map(|it| (it.reason, it.message))
+                .unwrap(),
             Payload::PlatformEvent(event) => event.event.map(|it| (it.reason, it.message)).unwrap(),
             Payload::Deleted(selector) => ("deleted".into(), selector.sandbox_id),
         };
@@ -84,9 +103,19 @@ fn a_sandbox_goes_through_the_gateways_whole_sequence() {
     let gateway = Gateway::new();
     block_on(async {
         let (driver, mut client) = gateway.driver(&[("BERTH_METRICS", "127.0.0.1:9464")]).await;
-        assert!(client.get_capabilities(CapabilitiesRequest::default()).await.unwrap().into_inner().gateway_manages_lifecycle);
+        assert!(
+            client
+                .get_capabilities(CapabilitiesRequest::default())
+                .await
+                .unwrap()
+                .into_inner()
+                .gateway_manages_lifecycle
+        );
         let mut watch = client.watch_sandboxes(Nothing {}).await.unwrap().into_inner();
-        let two_cpus = |spec: &mut Spec| spec.template.as_mut().unwrap().resources = Some(Resources { cpu_limit: "1500m".into(), ..Resources::default() });
+        let two_cpus = |spec: &mut Spec| {
+            spec.template.as_mut().unwrap().resources =
+                Some(Resources { cpu_limit: "1500m".into(), ..Resources::default() })
+        };
         client.create_sandbox(request("a", two_cpus)).await.unwrap();
         assert_eq!(client.create_sandbox(request("a", |_| {})).await.unwrap_err().code(), Code::AlreadyExists);
         for reason in ["Scheduled", "Pulled", "Started", "Running"] {
@@ -136,19 +165,31 @@ fn refusals_have_the_contracts_codes() {
         assert_eq!(client.validate_sandbox_create(gpu).await.unwrap_err().code(), Code::FailedPrecondition);
         assert_eq!(client.create_sandbox(request("../a", |_| {})).await.unwrap_err().code(), Code::InvalidArgument);
         assert_eq!(client.get_sandbox(by_id("a")).await.unwrap_err().code(), Code::NotFound);
-        assert!(client.get_capabilities(CapabilitiesRequest { gateway: Some(vec![]) }).await.unwrap_err().message().contains("0.1"));
+        assert!(
+            client
+                .get_capabilities(CapabilitiesRequest { gateway: Some(vec![]) })
+                .await
+                .unwrap_err()
+                .message()
+                .contains("0.1")
+        );
         gateway.home.run("serve --grpc-endpoint x").refused(&["0.1"]);
         assert_ne!(gateway.home.shell("curl -s --http2-prior-knowledge --unix-socket driver.sock http://x/").code, 0);
 
         let mut watch = client.watch_sandboxes(Nothing {}).await.unwrap().into_inner();
-        client.create_sandbox(request("a", |spec| spec.template.as_mut().unwrap().image = "127.0.0.1:1/nothing".into())).await.unwrap();
+        client
+            .create_sandbox(request("a", |spec| spec.template.as_mut().unwrap().image = "127.0.0.1:1/nothing".into()))
+            .await
+            .unwrap();
         assert!(until(&mut watch, "ProvisioningFailed").await.contains("127.0.0.1:1/nothing"));
         std::fs::remove_file(gateway.home.path("supervisor")).unwrap();
         client.create_sandbox(request("b", |_| {})).await.unwrap();
         assert!(until(&mut watch, "ProvisioningFailed").await.contains("BERTH_SUPERVISOR"));
 
         let shortage = starve(driver.0.id().into());
-        let mut late = ComputeDriverClient::connect(format!("unix://{}", gateway.home.path("driver.sock").display())).await.unwrap();
+        let mut late = ComputeDriverClient::connect(format!("unix://{}", gateway.home.path("driver.sock").display()))
+            .await
+            .unwrap();
         let mut list = std::pin::pin!(late.list_sandboxes(Nothing {}));
         assert!(tokio::time::timeout(Duration::from_millis(500), &mut list).await.is_err());
         drop(shortage);
@@ -163,9 +204,13 @@ fn a_driver_killed_at_any_moment_leaves_no_orphan() {
         for moment in 0..scale(7, 12) as u32 {
             let pause = Duration::from_micros(300) * 3_u32.pow(moment % 9);
             let (driver, mut client) = gateway.driver(&[]).await;
-            let _ = tokio::join!(client.create_sandbox(request("a", |_| {})), async { (tokio::time::sleep(pause).await, drop(driver)) });
+            let _ = tokio::join!(client.create_sandbox(request("a", |_| {})), async {
+                (tokio::time::sleep(pause).await, drop(driver))
+            });
             let (driver, mut client) = gateway.driver(&[]).await;
-            let _ = tokio::join!(client.delete_sandbox(by_id("a")), async { (tokio::time::sleep(pause / 9).await, drop(driver)) });
+            let _ = tokio::join!(client.delete_sandbox(by_id("a")), async {
+                (tokio::time::sleep(pause / 9).await, drop(driver))
+            });
             let (driver, mut client) = gateway.driver(&[]).await;
             client.delete_sandbox(by_id("a")).await.unwrap();
             assert!(client.list_sandboxes(Nothing {}).await.unwrap().into_inner().sandboxes.is_empty());

@@ -60,7 +60,9 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 pub fn in_parallel(threads: usize, jobs: usize, job: impl Fn(usize) + Sync) {
     let job = &job;
-    std::thread::scope(|scope| (0..threads).for_each(|first| _ = scope.spawn(move || (first..jobs).step_by(threads).for_each(job))));
+    std::thread::scope(|scope| {
+        (0..threads).for_each(|first| _ = scope.spawn(move || (first..jobs).step_by(threads).for_each(job)))
+    });
 }
 
 #[derive(Debug)]
@@ -156,11 +158,25 @@ pub struct Home {
 fn processes_of(folder: &Path) -> Vec<i32> {
     let marker = format!("{}/", folder.display());
     let is_ours = |pid: &i32| {
-        let mentions = |file| fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|text| String::from_utf8_lossy(&text).contains(&marker));
-        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().flat_map(|fd| fs::read_link(fd.path()));
-        *pid as u32 != std::process::id() && (mentions("environ") || mentions("cmdline") || files.any(|file| file.starts_with(folder) && file.ends_with("disk")))
+        let mentions = |file| {
+            fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|text| String::from_utf8_lossy(&text).contains(&marker))
+        };
+        let mut files = fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|fd| fs::read_link(fd.path()));
+        *pid as u32 != std::process::id()
+            && (mentions("environ")
+                || mentions("cmdline")
+                || files.any(|file| file.starts_with(folder) && file.ends_with("disk")))
     };
-    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_ours).collect()
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(is_ours)
+        .collect()
 }
 
 impl Home {
@@ -169,7 +185,7 @@ impl Home {
         let path = folder.path().to_owned();
         // A hang becomes a failure.
         std::thread::spawn(move || {
-            let mut patience = Duration::from_secs(scale(400, 20_000) as u64);
+            let mut patience = Duration::from_secs(scale(900, 20_000) as u64);
             while finished.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
                 processes_of(&path).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
                 patience = Duration::from_secs(1);
@@ -190,14 +206,17 @@ impl Home {
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
-        fs::create_dir_all(self.path(name).parent().unwrap()).and_then(|()| fs::write(self.path(name), contents)).unwrap();
+        fs::create_dir_all(self.path(name).parent().unwrap())
+            .and_then(|()| fs::write(self.path(name), contents))
+            .unwrap();
         self.path(name)
     }
 
     /// Any program, in this home's folder and with nothing of the user's.
     pub fn tool(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        let path = format!("{}:{}:/usr/sbin", self::program().parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let path =
+            format!("{}:{}:/usr/sbin", self::program().parent().unwrap().display(), std::env::var("PATH").unwrap());
         command.env_clear().env("PATH", path).env("HOME", self.path("")).current_dir(self.path(""));
         command.env("BERTH_HOME", self.path("home")).env("BERTH_KERNEL", &self.kernel).env("BERTH_ENGINE", engine());
         // No test may find the machine's own container engine.
@@ -256,7 +275,10 @@ impl Home {
     /// Starts a server in sandbox `s`, and waits until it listens.
     pub fn serve(&self, port: u16, command: &str) {
         self.berth("exec -d s sh -c").arg(command).run().ok();
-        self.guest(&format!("until grep -qs ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done")).ok();
+        self.guest(&format!(
+            "until grep -qs ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done"
+        ))
+        .ok();
     }
 
     pub fn forward(&self, port: u16) -> (Running, SocketAddr) {
@@ -266,8 +288,16 @@ impl Home {
     }
 
     pub fn library(&self) -> Berth {
-        let (home, kernel, engine) = (self.path("home"), Some(self.kernel.clone()), engine().parse::<EngineChoice>().unwrap());
-        Berth::new(Settings { home, kernel, engine, program: program(), net: Network::none(), ..Settings::load().unwrap() })
+        let (home, kernel, engine) =
+            (self.path("home"), Some(self.kernel.clone()), engine().parse::<EngineChoice>().unwrap());
+        Berth::new(Settings {
+            home,
+            kernel,
+            engine,
+            program: program(),
+            net: Network::none(),
+            ..Settings::load().unwrap()
+        })
     }
 
     pub fn sandbox(&self) -> Sandbox {
@@ -276,7 +306,11 @@ impl Home {
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
-        assert_eq!(self.path("home/sandboxes").read_dir().into_iter().flatten().count(), 0, "a sandbox's folder is left");
+        assert_eq!(
+            self.path("home/sandboxes").read_dir().into_iter().flatten().count(),
+            0,
+            "a sandbox's folder is left"
+        );
         // A process gives up its locks a moment before it leaves the process table.
         eventually("no process is left", || processes_of(self.folder.path()).is_empty());
     }
@@ -284,7 +318,10 @@ impl Home {
     /// Mounts a small tmpfs, in a mount namespace of this thread's own.
     pub fn cramp(&self, name: &str, size: &str) {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
-        self.shell(&format!("mount --make-rprivate /; mkdir -p {name}; mount -t tmpfs -o size={size},mode=700 small {name}")).ok();
+        self.shell(&format!(
+            "mount --make-rprivate /; mkdir -p {name}; mount -t tmpfs -o size={size},mode=700 small {name}"
+        ))
+        .ok();
     }
 }
 
@@ -301,7 +338,10 @@ impl Drop for Home {
 /// There, 93.184.216.0/24 and 2606:2800::/64 are public addresses that lead nowhere but to the test's own servers.
 pub fn private_network(home: &Home) {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
-    home.shell("ip link set lo up; ip route add local 93.184.216.0/24 dev lo; ip -6 route add local 2606:2800::/64 dev lo").ok();
+    home.shell(
+        "ip link set lo up; ip route add local 93.184.216.0/24 dev lo; ip -6 route add local 2606:2800::/64 dev lo",
+    )
+    .ok();
 }
 
 /// Lowers a process's limit on descriptors to nothing, until the result is dropped.

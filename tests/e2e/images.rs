@@ -13,7 +13,13 @@ use crate::harness::*;
 use crate::layers::{Layer, gzip, layout};
 
 fn simple(home: &Home, name: &str, text: &str) {
-    layout(home, name, &[Layer::busybox().tar(), Layer::new().file("text", text).tar()], json!({ "Cmd": ["cat", "/text"] }), gzip);
+    layout(
+        home,
+        name,
+        &[Layer::busybox().tar(), Layer::new().file("text", text).tar()],
+        json!({ "Cmd": ["cat", "/text"] }),
+        gzip,
+    );
 }
 
 fn request_head(stream: impl Read) -> String {
@@ -28,7 +34,8 @@ fn request_head(stream: impl Read) -> String {
 #[test]
 fn the_images_configuration_applies_to_run_exec_and_ssh() {
     let home = Home::new();
-    let layer = Layer::busybox().file("etc/passwd", "app:x:1000:1001::/:/bin/sh\n").file("etc/group", "extra:x:29:app\n");
+    let layer =
+        Layer::busybox().file("etc/passwd", "app:x:1000:1001::/:/bin/sh\n").file("etc/group", "extra:x:29:app\n");
     let layer = layer.entry("etc/resolv.conf", EntryType::Symlink, "/nowhere", |_| {});
     let show = "echo $(busybox id -G) $PWD $A $B";
     let config = json!({ "User": "app", "WorkingDir": "/work", "Env": ["A=image", "B=image"], "Entrypoint": ["sh", "-c"], "Cmd": [show], "StopSignal": "SIGUSR1" });
@@ -62,13 +69,21 @@ fn archives_of_every_kind_load_and_a_moved_tag_changes_no_sandbox() {
     home.run("rmi app:v1").refused(&["used by a sandbox"]);
     home.ok("load two.tar");
     home.ok("prune -a");
-    assert_eq!(home.shell("berth stop s; berth start s; berth exec s cat /text; berth images --json").ok(), "s\ns\none[]\n");
+    assert_eq!(
+        home.shell("berth stop s; berth start s; berth exec s cat /text; berth images --json").ok(),
+        "s\ns\none[]\n"
+    );
 
-    let (engine, saved) = (UnixListener::bind(home.path("engine.sock")).unwrap(), fs::read(home.path("two.tar")).unwrap());
+    let (engine, saved) =
+        (UnixListener::bind(home.path("engine.sock")).unwrap(), fs::read(home.path("two.tar")).unwrap());
     std::thread::spawn(move || {
         for mut stream in engine.incoming().flatten() {
             let known = request_head(&stream).starts_with("GET /images/built:latest/get ");
-            let _ = stream.write_all(&if known { [b"HTTP/1.0 200 OK\r\n\r\n", &saved[..]].concat() } else { b"HTTP/1.0 404 No\r\n\r\n".into() });
+            let _ = stream.write_all(&if known {
+                [b"HTTP/1.0 200 OK\r\n\r\n", &saved[..]].concat()
+            } else {
+                b"HTTP/1.0 404 No\r\n\r\n".into()
+            });
         }
     });
     assert_eq!(home.ok("run docker-daemon:built"), "two");
@@ -123,11 +138,20 @@ fn tokens_indexes_redirects_throttling_and_cuts_are_handled() {
             let head = request_head(&stream).to_lowercase();
             let path = head.split(' ').nth(1).unwrap_or("");
             let blob = || fs::read(blobs.join(&path[path.len() - 64..])).unwrap();
-            let from: usize = head.split_once("range: bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
+            let from: usize = head
+                .split_once("range: bytes=")
+                .map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
             let (status, body) = match path {
-                _ if path.starts_with("/token?") && head.contains("basic yw5uonnly3jlda==") => ("200 OK".into(), br#"{"token": "t0"}"#.into()),
-                _ if path.starts_with("/cdn/") && !head.contains("bearer") => (if from > 0 { "206 Partial" } else { "200 OK" }.into(), blob()[from..].into()),
-                _ if !head.contains("bearer t0") => (format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{address}/token\",service=\"s\""), vec![]),
+                _ if path.starts_with("/token?") && head.contains("basic yw5uonnly3jlda==") => {
+                    ("200 OK".into(), br#"{"token": "t0"}"#.into())
+                }
+                _ if path.starts_with("/cdn/") && !head.contains("bearer") => {
+                    (if from > 0 { "206 Partial" } else { "200 OK" }.into(), blob()[from..].into())
+                }
+                _ if !head.contains("bearer t0") => (
+                    format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{address}/token\",service=\"s\""),
+                    vec![],
+                ),
                 _ if !std::mem::replace(&mut throttled, true) => ("429 Slow\r\nRetry-After: 0".into(), vec![]),
                 "/v2/app/manifests/latest" => ("200 OK".into(), index.to_string().into_bytes()),
                 _ if path.contains("/manifests/") => ("200 OK".into(), blob()),
@@ -139,7 +163,10 @@ fn tokens_indexes_redirects_throttling_and_cuts_are_handled() {
     });
     home.run(&format!("pull {address}/app")).refused(&["refused the login"]);
     home.write(".docker/config.json", r#"{"credsStore": "test"}"#);
-    home.write("docker-credential-test", "#!/bin/sh\ncat >/dev/null; echo '{\"Username\": \"ann\", \"Secret\": \"secret\"}'");
+    home.write(
+        "docker-credential-test",
+        "#!/bin/sh\ncat >/dev/null; echo '{\"Username\": \"ann\", \"Secret\": \"secret\"}'",
+    );
     assert_eq!(home.shell(&format!("chmod +x docker-cred*; PATH=$PATH:$PWD berth run {address}/app")).ok(), "mocked");
 }
 
@@ -151,8 +178,16 @@ fn a_bad_image_is_named_and_leaves_the_store_as_it_was() {
     home.shell("printf XX | dd of=$(ls -S changed/blobs/sha256/* | head -1) bs=1 seek=5000 conv=notrunc").ok();
     layout(&home, "arm", &[], json!({ "architecture": "arm64" }), gzip);
     layout(&home, "big", &[Layer::new().file("big", noise(16 << 20)).tar()], json!({}), gzip);
-    layout(&home, "bomb", &[Layer::new().entry("zeros", EntryType::Regular, "", |header| header.set_size(1 << 40)).tar()], json!({}), gzip);
-    for (name, cause) in [("changed", "digest"), ("arm", "linux/arm64"), ("big", "No space"), ("bomb", "max_image_size")] {
+    layout(
+        &home,
+        "bomb",
+        &[Layer::new().entry("zeros", EntryType::Regular, "", |header| header.set_size(1 << 40)).tar()],
+        json!({}),
+        gzip,
+    );
+    for (name, cause) in
+        [("changed", "digest"), ("arm", "linux/arm64"), ("big", "No space"), ("bomb", "max_image_size")]
+    {
         home.run(&format!("pull oci:{name}")).refused(&[cause]);
     }
     assert_eq!(home.shell("find home -type f").ok(), "");

@@ -45,7 +45,8 @@ fn snapshot_and_restore_cycles_under_traffic_lose_no_byte() {
     let (berth, name) = (home.library(), "s".parse().unwrap());
     block_on(async {
         let mut sandbox = home.sandbox();
-        let script = "n=0; while :; do seq $((n + 1)) $((n + 200)); n=$((n + 200)); echo $n >/progress; sleep 0.05; done";
+        let script =
+            "n=0; while :; do seq $((n + 1)) $((n + 200)); n=$((n + 200)); echo $n >/progress; sleep 0.05; done";
         let id = sandbox.spawn_detached(Exec::new(["sh", "-c", script])).await.unwrap();
         let mut seen = Vec::new();
         for cycle in 0..scale(5, 200) {
@@ -86,7 +87,9 @@ fn a_damaged_snapshot_is_refused_and_a_failed_one_harms_nothing() {
         mend.then(|| state[12..16].copy_from_slice(&sum.sum().to_le_bytes()));
         state
     };
-    for (bytes, why) in [(changed(8, false), "format 3"), (changed(900, false), "corrupt"), (changed(17, true), "unlike CPU")] {
+    for (bytes, why) in
+        [(changed(8, false), "format 3"), (changed(900, false), "corrupt"), (changed(17, true), "unlike CPU")]
+    {
         home.write("home/snapshots/good/state", bytes);
         home.run("restore good s").refused(&[why]);
     }
@@ -118,8 +121,14 @@ fn templates_hold_no_secret_and_are_rebuilt_when_damaged() {
 fn freed_memory_and_disk_go_back_to_the_host() {
     let home = Home::with_sandbox("--cold");
     let status = format!("/proc/{}/status", home.pid("vmm"));
-    let used = || (berth_vmm::host::proc_bytes(&status, "RssAnon:").unwrap(), home.json("stats s")["host_disk_bytes"].as_u64().unwrap());
-    home.guest("dd if=/dev/zero of=/dev/shm/fill bs=1M count=150 && dd if=/dev/zero of=/fill bs=1M count=30 && sync").ok();
+    let used = || {
+        (
+            berth_vmm::host::proc_bytes(&status, "RssAnon:").unwrap(),
+            home.json("stats s")["host_disk_bytes"].as_u64().unwrap(),
+        )
+    };
+    home.guest("dd if=/dev/zero of=/dev/shm/fill bs=1M count=150 && dd if=/dev/zero of=/fill bs=1M count=30 && sync")
+        .ok();
     let full = used();
     home.guest("rm /dev/shm/fill /fill; sync").ok();
     eventually("both shrink", || used().0 + (100 << 20) < full.0 && used().1 + (25 << 20) < full.1);

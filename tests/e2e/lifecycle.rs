@@ -12,7 +12,8 @@ use crate::harness::*;
 #[test]
 fn a_killed_vmm_is_a_crash_and_racing_starts_make_one_vm() {
     let home = Home::with_sandbox("");
-    let (mut client, mut events) = (home.berth("exec s sh -c 'echo up; sleep 999'").start(), home.berth("events -f s").start());
+    let (mut client, mut events) =
+        (home.berth("exec s sh -c 'echo up; sleep 999'").start(), home.berth("events -f s").start());
     client.line();
     events.line();
     signal(home.pid("vmm"), SIGKILL);
@@ -48,10 +49,17 @@ fn nothing_opened_to_one_generation_reaches_the_next() {
     block_on(async {
         let mut before: Option<(berth::Sandbox, berth::Forward)> = None;
         for _ in 0..scale(3, 1200) {
-            let sandbox = berth.create(&image, berth::Options { name: Some("s".parse().unwrap()), ..berth.options() }).await.unwrap();
+            let sandbox = berth
+                .create(&image, berth::Options { name: Some("s".parse().unwrap()), ..berth.options() })
+                .await
+                .unwrap();
             if let Some((old, forward)) = before.take() {
                 let error = old.spawn(Exec::new(["true"])).await.unwrap_err();
-                assert!(matches!(error, Error::Refused(Refusal::Stale(1))) && error.to_string().contains("generation 1") && !error.may_have_run());
+                assert!(
+                    matches!(error, Error::Refused(Refusal::Stale(1)))
+                        && error.to_string().contains("generation 1")
+                        && !error.may_have_run()
+                );
                 assert!(TcpStream::connect(forward.address).is_err());
             }
             assert!(sandbox.spawn(Exec::new(["true"])).await.unwrap().wait().await.unwrap().success());
@@ -77,7 +85,9 @@ fn a_stalled_vmm_and_a_wrong_clock_cost_no_session() {
     assert_eq!(session.line(), "after");
     eventually("it runs again", || home.state() == "running");
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    eventually("the clock comes right", || home.ok("exec s date +%s").trim().parse::<u64>().unwrap().abs_diff(now()) < 3);
+    eventually("the clock comes right", || {
+        home.ok("exec s date +%s").trim().parse::<u64>().unwrap().abs_diff(now()) < 3
+    });
 }
 
 #[test]
@@ -104,13 +114,17 @@ fn pausing_during_a_transfer_loses_nothing() {
 fn a_dead_task_ends_the_sandbox_with_its_name() {
     let home = Home::with_sandbox("-p 0:80");
     let keeper = ["listener", "signals", "control", "heartbeat", "port 80"].map(|task| (task, false));
-    let agent = ["reaper", "vsock listener", "control", "SYN queue", "resolver", "listener on 127.0.0.1:15"].map(|task| (task, true));
+    let agent = ["reaper", "vsock listener", "control", "SYN queue", "resolver", "listener on 127.0.0.1:15"]
+        .map(|task| (task, true));
     for (index, (task, in_guest)) in keeper.into_iter().chain(agent).enumerate() {
         home.ok("start s");
         let sandbox = home.sandbox();
         let _ = block_on(async { (sandbox.sabotage(task, in_guest, index % 2 == 0).await, sandbox.ended().await) });
         let info = home.json("inspect s");
-        assert!(info["state"] == "crashed" && info["reason"].as_str().unwrap().contains(&format!("the {task} task")), "{info}");
+        assert!(
+            info["state"] == "crashed" && info["reason"].as_str().unwrap().contains(&format!("the {task} task")),
+            "{info}"
+        );
     }
 }
 
@@ -132,7 +146,8 @@ fn listeners_outlast_a_shortage_of_descriptors() {
 fn another_user_is_refused_even_past_the_permissions() {
     let home = Home::with_sandbox("");
     home.shell("chmod -R a+rwX .").ok();
-    let script = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('home/sandboxes/s/socket'); print(s.recv(999))";
+    let script =
+        "import socket; s = socket.socket(socket.AF_UNIX); s.connect('home/sandboxes/s/socket'); print(s.recv(999))";
     let ran = std::os::unix::process::CommandExt::uid(home.tool("/usr/bin/python3").args(["-c", script]), 65534).run();
     assert!(ran.ok().contains("another user"));
 }

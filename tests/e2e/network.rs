@@ -20,14 +20,22 @@ fn answer(request: &[u8], datagram: bool, asked: &mpsc::Sender<String>) -> Vec<u
     let count = if query.name().to_ascii().starts_with("big.") { 200 } else { 1 };
     response.add_query(query.clone());
     response.metadata.truncation = datagram && count > 1;
-    let record = |last| Record::from_rdata(query.name().clone(), 60, RData::A(std::net::Ipv4Addr::new(93, 184, 216, last).into()));
-    response.answers.extend((1..=count).filter(|_| query.query_type() == RecordType::A && !(datagram && count > 1)).map(record));
+    let record = |last| {
+        Record::from_rdata(query.name().clone(), 60, RData::A(std::net::Ipv4Addr::new(93, 184, 216, last).into()))
+    };
+    response
+        .answers
+        .extend((1..=count).filter(|_| query.query_type() == RecordType::A && !(datagram && count > 1)).map(record));
     response.to_vec().unwrap()
 }
 
 /// Gives every name the address 93.184.216.1, and reports the names that it was asked.
 pub fn resolvers() -> mpsc::Receiver<String> {
-    let (silent, udp, tcp) = (UdpSocket::bind("127.0.0.2:53").unwrap(), UdpSocket::bind("127.0.0.3:53").unwrap(), TcpListener::bind("127.0.0.3:53").unwrap());
+    let (silent, udp, tcp) = (
+        UdpSocket::bind("127.0.0.2:53").unwrap(),
+        UdpSocket::bind("127.0.0.3:53").unwrap(),
+        TcpListener::bind("127.0.0.3:53").unwrap(),
+    );
     let (asked, names) = mpsc::channel();
     let by_stream = asked.clone();
     std::thread::spawn(move || {
@@ -50,7 +58,12 @@ pub fn resolvers() -> mpsc::Receiver<String> {
 /// Tells each caller which address it has reached.
 fn greeter(port: u16) {
     let listener = TcpListener::bind(("::", port)).unwrap();
-    std::thread::spawn(move || listener.incoming().flatten().for_each(|mut stream| _ = writeln!(stream, "{}", stream.local_addr().unwrap().ip().to_canonical())));
+    std::thread::spawn(move || {
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|mut stream| _ = writeln!(stream, "{}", stream.local_addr().unwrap().ip().to_canonical()))
+    });
 }
 
 fn networked(options: &str) -> (Home, mpsc::Receiver<String>) {
@@ -68,7 +81,10 @@ fn public_names_and_addresses_connect_truthfully() {
     assert_eq!(home.guest("nc site.test 80; nc 2606:2800::5 80").ok(), "93.184.216.1\n2606:2800::5\n");
     assert!(home.guest("nc big.test 80").ok().starts_with("93.184.216."));
     assert!(home.guest("nc site.test 81").err.contains("refused"));
-    home.lists("channels -a s", json!({ "kind": "egress", "name": "site.test", "rule": "--net public", "reason": "finished", "bytes_in": 13 }));
+    home.lists(
+        "channels -a s",
+        json!({ "kind": "egress", "name": "site.test", "rule": "--net public", "reason": "finished", "bytes_in": 13 }),
+    );
 }
 
 #[test]

@@ -9,7 +9,8 @@ use crate::channels::{assert_no_leak, footprint};
 use crate::harness::*;
 
 /// Makes `tree` with modes, times, links and odd names.
-pub const MAKE_TREE: &str = "mkdir -p tree/sub/empty; seq 99999 >tree/sub/data; echo x >'tree/a b'; chmod 750 tree/sub; chmod 604 tree/sub/data
+pub const MAKE_TREE: &str =
+    "mkdir -p tree/sub/empty; seq 99999 >tree/sub/data; echo x >'tree/a b'; chmod 750 tree/sub; chmod 604 tree/sub/data
     ln -s ../nowhere tree/link; ln tree/sub/data tree/hard; echo >tree/$'odd\\n\\xff'; echo >tree/$(printf '%0200d' 1)
     find tree -exec touch -h -d @1000000000 {} +";
 
@@ -47,7 +48,12 @@ fn short_connections_leak_nothing_however_they_end() {
     let query = b"\0\x25ok\x01\0\0\x01\0\0\0\0\0\0\x04host\x05berth\x08internal\0\0\x01\0\x01";
     let ((_forwarder, address), before) = (home.forward(53), footprint(&home));
     in_parallel(scale(50, 60), scale(600, 10_000), |index| match index % 5 {
-        0 => setsockopt(&TcpStream::connect(address).unwrap(), sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 }).unwrap(),
+        0 => setsockopt(
+            &TcpStream::connect(address).unwrap(),
+            sockopt::Linger,
+            &libc::linger { l_onoff: 1, l_linger: 0 },
+        )
+        .unwrap(),
         1 => TcpStream::connect(address).unwrap().write_all(&query[..9]).unwrap(),
         _ => assert_eq!(&exchange(address, query).unwrap()[2..4], b"ok"),
     });
@@ -79,7 +85,15 @@ fn a_share_is_confined_and_read_only_is_the_hosts_doing() {
     assert_eq!(home.guest("cat /ro/file; echo made >/rw/new; chown 77:77 /rw/new").ok(), "given\n");
     assert_eq!(home.shell("cat rw/new; stat -c %u rw/new").ok(), "made\n0\n");
     home.guest("mount -o remount,rw /ro").ok();
-    for attempt in ["echo x >/ro/file", "chmod 777 /ro/file", "rm /ro/file", "cat /rw/relative", "cat /rw/absolute", "cat /rw/../secret", "mknod /rw/disk b 8 0"] {
+    for attempt in [
+        "echo x >/ro/file",
+        "chmod 777 /ro/file",
+        "rm /ro/file",
+        "cat /rw/relative",
+        "cat /rw/absolute",
+        "cat /rw/../secret",
+        "mknod /rw/disk b 8 0",
+    ] {
         assert_ne!(home.guest(attempt).code, 0, "{attempt}");
     }
     home.run("snapshot s x").refused(&["takes no snapshots"]);

@@ -29,7 +29,10 @@ fn idle_shells_stay_and_each_close_has_its_reason() {
     }
     std::thread::sleep(std::time::Duration::from_secs(scale(1, 120) as u64));
     killed.signal(SIGKILL);
-    home.lists("channels -a s", json!({ "kind": "ssh", "parent": null, "reason": "disconnected", "closed_by": "client" }));
+    home.lists(
+        "channels -a s",
+        json!({ "kind": "ssh", "parent": null, "reason": "disconnected", "closed_by": "client" }),
+    );
     ended.send("exit 5\n");
     assert_eq!(ended.finish().code, 5);
     home.lists("channels -a s", json!({ "target": "shell", "reason": "exited", "closed_by": "guest" }));

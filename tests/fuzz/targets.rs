@@ -15,8 +15,15 @@ use berth_vmm::virtio::{balloon, block::Block};
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 7] =
-    [("queues", queues), ("vsock", vsock), ("frames", frames), ("dns", dns), ("layers", layers), ("copy", copy), ("snapshot", snapshot)];
+pub const TARGETS: [(&str, Target); 7] = [
+    ("queues", queues),
+    ("vsock", vsock),
+    ("frames", frames),
+    ("dns", dns),
+    ("layers", layers),
+    ("copy", copy),
+    ("snapshot", snapshot),
+];
 
 fn file(bytes: &[u8], len: u64) -> std::fs::File {
     let mut file = tempfile::tempfile().unwrap();
@@ -49,11 +56,24 @@ fn vsock(input: &[u8]) {
     let ([mut rx, mut tx], mut device) = ([0, 1].map(|index| Driver::new(&memory, index)), Vsock::new(0, far).unwrap());
     host.set_nonblocking(true).unwrap();
     for &[op, port, len, claimed, flags, window, consumed, action] in input.as_chunks().0.iter().take(100) {
-        let (ports, wide) = (Ports { host: u32::from(port % 2), guest: 0 }, |byte: u8| u32::from(byte).rotate_right(u32::from(action) % 32));
-        let header = Header { ports, op: u16::from(op % 9), len: claimed.into(), flags: flags.into(), window: wide(window), consumed: wide(consumed) };
+        let (ports, wide) = (Ports { host: u32::from(port % 2), guest: 0 }, |byte: u8| {
+            u32::from(byte).rotate_right(u32::from(action) % 32)
+        });
+        let header = Header {
+            ports,
+            op: u16::from(op % 9),
+            len: claimed.into(),
+            flags: flags.into(),
+            window: wide(window),
+            consumed: wide(consumed),
+        };
         tx.offer(&[&header.encode(false), &vec![0; len.into()]], &[]);
         rx.offer(&[], &[45 + u32::from(len)]);
-        let _ = if action == 255 { host.shutdown(std::net::Shutdown::Write) } else { host.write_all(&vec![0; action.into()]) };
+        let _ = if action == 255 {
+            host.shutdown(std::net::Shutdown::Write)
+        } else {
+            host.write_all(&vec![0; action.into()])
+        };
         device.wait(false).unwrap();
         device.turn(&memory, &mut rx.queue, &mut tx.queue).unwrap();
     }
@@ -62,10 +82,16 @@ fn vsock(input: &[u8]) {
 fn frames(input: &[u8]) {
     let (mut buffer, mut process) = (input.into(), Process::new(2, false, true));
     let (reader, attached) = process.attach(View::Follow { from: Position::START, input: true }).unwrap();
-    let (mut progress, mut channels) = (berth_protocol::progress::Progress::new(&attached), [ChannelKind::Exec, ChannelKind::Ssh].map(Channel::new));
+    let (mut progress, mut channels) =
+        (berth_protocol::progress::Progress::new(&attached), [ChannelKind::Exec, ChannelKind::Ssh].map(Channel::new));
     while let Ok(Some(frame)) = Frame::decode(&mut buffer) {
         channels.iter_mut().for_each(|channel| _ = (channel.from_guest(&frame), channel.from_client(&frame)));
-        let _ = (frame.clone().into_open::<Hello>(), progress.receive(frame.clone()), progress.spend(9), process.poll(reader));
+        let _ = (
+            frame.clone().into_open::<Hello>(),
+            progress.receive(frame.clone()),
+            progress.spend(9),
+            process.poll(reader),
+        );
         match (frame.clone().into_open(), frame) {
             (Ok(Request::Attach { view, .. }), _) => _ = process.attach(view),
             (_, Frame::Input(data)) => _ = process.receive_input(reader, data),
@@ -76,9 +102,17 @@ fn frames(input: &[u8]) {
 
 /// There is no resolver, so nothing is sent anywhere.
 fn dns(input: &[u8]) {
-    let (runtime, network) = (tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap(), berth::Network::only(vec!["*.a".parse().unwrap()]));
+    let (runtime, network) = (
+        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap(),
+        berth::Network::only(vec!["*.a".parse().unwrap()]),
+    );
     let resolution = runtime.block_on(berth::net::dns::resolve(input, true, &network, &[]));
-    assert!(resolution.response.is_empty() || resolution.denied || resolution.name.ends_with(".a") || resolution.name == "host.berth.internal");
+    assert!(
+        resolution.response.is_empty()
+            || resolution.denied
+            || resolution.name.ends_with(".a")
+            || resolution.name == "host.berth.internal"
+    );
 }
 
 /// Mends the checksums, which would otherwise stop nearly every change to a header.
@@ -110,5 +144,8 @@ fn snapshot(input: &[u8]) {
     let mut sum = flate2::Crc::new();
     sum.update(input);
     let state = [b"BERTHVM\n\x01\0\0\0", &sum.sum().to_le_bytes()[..], input].concat();
-    let _ = berth_vmm::Snapshot::open(berth_vmm::SnapshotFiles { state: file(&state, state.len() as u64), memory: file(&[], 0) });
+    let _ = berth_vmm::Snapshot::open(berth_vmm::SnapshotFiles {
+        state: file(&state, state.len() as u64),
+        memory: file(&[], 0),
+    });
 }

@@ -1,6 +1,6 @@
 //! Layers to one disk. Tar streams go in, bottom layer first; nothing is unpacked on the host.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,7 +16,7 @@ pub const MAX_ENTRIES: usize = 4_000_000;
 /// What names, link targets and attributes may take in memory together.
 const MAX_METADATA: u64 = 512 << 20;
 /// What one entry's headers may take.
-const MAX_HEADERS: u64 = 1 << 20;
+const MAX_HEADERS: usize = 1 << 20;
 const MAX_PATH: usize = 4096;
 
 pub struct Builder<'f> {
@@ -47,20 +47,25 @@ impl<'f> Builder<'f> {
     /// Applies one uncompressed layer, and reads it to its end.
     pub fn add(&mut self, layer: impl Read) -> Result<(), Error> {
         self.tree.layer += 1;
-        let allowance = Cell::new(MAX_HEADERS);
-        let meter = |bytes: &[u8]| {
-            spend(&allowance, bytes.len() as u64)
-                .then_some(())
-                .ok_or_else(|| io::Error::other("an entry's headers exceed 1 MiB"))
+        // What is read between two entries' contents: padding, and then the headers of the second.
+        let headers = RefCell::new(Some(Vec::new()));
+        let keep = |bytes: &[u8]| {
+            headers.borrow_mut().as_mut().map_or(Ok(()), |headers| {
+                headers.extend_from_slice(bytes);
+                if headers.len() > MAX_HEADERS {
+                    Err(io::Error::other("an entry's headers exceed 1 MiB"))
+                } else {
+                    Ok(())
+                }
+            })
         };
-        let mut archive = tar::Archive::new(Watched(layer, meter));
+        let mut archive = tar::Archive::new(Watched(layer, keep));
         for entry in archive.entries().map_err(Error::Layer)? {
-            let mut entry = entry.map_err(Error::Layer)?;
-            self.charge(entry.size().saturating_add(MAX_HEADERS - allowance.get()))?;
-            allowance.set(entry.size());
-            self.apply(&mut entry)?;
+            let (mut entry, read) = (entry.map_err(Error::Layer)?, headers.take().unwrap_or_default());
+            self.charge(entry.size().saturating_add(read.len() as u64))?;
+            self.apply(&mut entry, &extensions(&read))?;
             io::copy(&mut entry, &mut io::sink()).map_err(Error::Layer)?;
-            allowance.set(MAX_HEADERS);
+            headers.replace(Some(Vec::new()));
         }
         io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(Error::Layer)
     }
@@ -83,16 +88,15 @@ impl<'f> Builder<'f> {
         if spend(&self.bytes_left, bytes) { Ok(()) } else { Err(Error::TooLarge(self.max_bytes)) }
     }
 
-    fn apply(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Error> {
+    fn apply(&mut self, entry: &mut tar::Entry<impl Read>, extensions: &Extensions) -> Result<(), Error> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
         }
-        let extensions = extensions(entry)?;
         let named = |key: &str| extensions.get(key.as_bytes()).cloned();
         let path = named("GNU.sparse.name").or(named("path")).unwrap_or_else(|| entry.path_bytes().into());
         let target = named("linkpath").unwrap_or_else(|| entry.link_name_bytes().unwrap_or_default().into());
-        let mut meta = meta(entry.header(), &extensions)?;
+        let mut meta = meta(entry.header(), extensions)?;
         if path.len() > MAX_PATH || target.len() >= MAX_PATH {
             return Err(malformed(format!("a path is longer than {MAX_PATH} bytes")));
         }
@@ -130,13 +134,13 @@ impl<'f> Builder<'f> {
                 return self.tree.link(folder, name, linked).map(drop);
             }
             EntryType::Directory => (libc::S_IFDIR, Content::Folder(BTreeMap::new())),
-            EntryType::Symlink => (libc::S_IFLNK | 0o777, Content::Symlink(target.into())),
+            EntryType::Symlink => (libc::S_IFLNK, Content::Symlink(target.into())),
             EntryType::Char => (libc::S_IFCHR, device().map_err(Error::Layer)?),
             EntryType::Block => (libc::S_IFBLK, device().map_err(Error::Layer)?),
             EntryType::Fifo => (libc::S_IFIFO, Content::Special(0)),
-            _ => (libc::S_IFREG, self.write_file(entry, &extensions)?),
+            _ => (libc::S_IFREG, self.write_file(entry, extensions)?),
         };
-        meta.mode |= type_bits;
+        meta.mode = type_bits | if kind.is_symlink() { 0o777 } else { meta.mode };
         self.tree.add(folder, name, Node { meta, content }).map(drop)
     }
 
@@ -179,11 +183,26 @@ impl<'f> Builder<'f> {
     }
 }
 
-/// An entry's PAX records. The tar crate splits them at each newline, so a binary value such as a file capability
-/// can come in pieces that it calls malformed; such a record is left out.
-fn extensions(entry: &mut tar::Entry<impl Read>) -> Result<Extensions, Error> {
-    let records = entry.pax_extensions().map_err(Error::Layer)?.into_iter().flatten().flatten();
-    Ok(records.map(|record| (record.key_bytes().into(), record.value_bytes().into())).collect())
+/// An entry's PAX records. The tar crate splits them at each newline, which loses binary values such as file capabilities.
+fn extensions(headers: &[u8]) -> Extensions {
+    let (mut blocks, mut records) = (&headers[headers.len() % 512..], &[][..]);
+    while let Some((block, rest)) = blocks.split_at_checked(512) {
+        let header = tar::Header::from_byte_slice(block);
+        let size = header.entry_size().unwrap_or(0).min(rest.len() as u64) as usize;
+        if header.entry_type().is_pax_local_extensions() {
+            records = &rest[..size];
+        }
+        blocks = &rest[size.next_multiple_of(512)..];
+    }
+    // Each is its own length, a space, `key=value` and a newline.
+    let next = || {
+        let space = records.iter().position(|byte| *byte == b' ')?;
+        let len: usize = str::from_utf8(&records[..space]).ok()?.parse().ok()?;
+        let pair = records.split_off(..len)?.get(space + 1..len.checked_sub(1)?)?;
+        let (key, value) = pair.split_at(pair.iter().position(|byte| *byte == b'=')?);
+        Some((key.into(), value[1..].into()))
+    };
+    std::iter::from_fn(next).collect()
 }
 
 fn number<T: std::str::FromStr>(extensions: &Extensions, key: &str) -> Option<T> {

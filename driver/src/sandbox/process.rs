@@ -1,6 +1,7 @@
 //! A client's channel to one process.
 
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -11,6 +12,7 @@ use berth_protocol::message::{Attached, Message, PerStream};
 use berth_protocol::progress::Progress;
 use berth_runtime::link::{FrameReader, FrameWriter, Link};
 use bytes::Bytes;
+use nix::sys::socket::{Shutdown, shutdown};
 use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinHandle;
@@ -205,11 +207,10 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // An `Input` or a `Remote` may outlive it, and must not keep the channel open.
-        let _ = nix::sys::socket::shutdown(
-            std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(self.reader.socket())),
-            nix::sys::socket::Shutdown::Both,
-        );
+        // An `Input` or a `Remote` that outlives it must not keep the channel open. A tether on the socket may.
+        if Arc::strong_count(&self.shared) > 1 {
+            let _ = shutdown(self.reader.socket().as_fd().as_raw_fd(), Shutdown::Both);
+        }
         let mut shared = self.shared.lock();
         shared.over = true;
         shared.awaiting_credit.take().into_iter().for_each(Waker::wake);

@@ -14,7 +14,11 @@ fn child(test: &str) -> Option<String> {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("share")).unwrap();
     ["share/file", "secret"].iter().for_each(|name| fs::write(folder.path().join(name), "text").unwrap());
-    let output = Command::new(std::env::current_exe().unwrap()).args(["--exact", test]).env("CONFINED_FOLDER", folder.path()).output().unwrap();
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", test])
+        .env("CONFINED_FOLDER", folder.path())
+        .output()
+        .unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
     None
 }
@@ -41,6 +45,9 @@ fn the_file_server_opens_only_its_share() {
     let (share, landlock) = (Path::new(&folder).join("share"), confine::landlock_version().is_some());
     confine::apply(Profile::FileServer { folder: &share, read_only: true }).unwrap();
     assert!(File::open(share.join("file")).is_ok());
-    assert_eq!([File::open(share.join("../secret")).is_err(), File::create(share.join("file")).is_err()], [landlock; 2]);
+    assert_eq!(
+        [File::open(share.join("../secret")).is_err(), File::create(share.join("file")).is_err()],
+        [landlock; 2]
+    );
     assert_no_socket_and_no_program();
 }

@@ -20,9 +20,17 @@ struct Guest<'m> {
 
 impl<'m> Guest<'m> {
     fn connected(memory: &'m vm_memory::GuestMemoryMmap, window: u32) -> Self {
-        let ((host, far), mut device) = (UnixStream::pair().unwrap(), Vsock::new(1, UnixStream::pair().unwrap().0).unwrap());
+        let ((host, far), mut device) =
+            (UnixStream::pair().unwrap(), Vsock::new(1, UnixStream::pair().unwrap().0).unwrap());
         device.connect(80, far);
-        let mut guest = Self { memory, rx: Driver::new(memory, 0), tx: Driver::new(memory, 1), device, host, ports: Ports::default() };
+        let mut guest = Self {
+            memory,
+            rx: Driver::new(memory, 0),
+            tx: Driver::new(memory, 1),
+            device,
+            host,
+            ports: Ports::default(),
+        };
         guest.offer();
         guest.ports = guest.receive()[0].0.ports;
         guest.send(Header { op: RESPONSE, window, ..Header::default() }, b"");
@@ -82,7 +90,8 @@ fn no_more_is_sent_than_the_guest_has_room_for_in_bytes_or_packets() {
 fn a_guest_that_ignores_its_credit_is_reset() {
     let memory = memory(2);
     let mut guest = Guest::connected(&memory, 4096);
-    let mut answers = (0..40).flat_map(|_| guest.send(Header { op: DATA, window: 4096, ..Header::default() }, &[0; 60_000]));
+    let mut answers =
+        (0..40).flat_map(|_| guest.send(Header { op: DATA, window: 4096, ..Header::default() }, &[0; 60_000]));
     assert!(answers.any(|(header, _)| header.op == RESET));
 }
 

@@ -325,7 +325,7 @@ mod tests {
             let destination = outside.path().join("in");
             fs::create_dir(&destination).unwrap();
             fs::write(outside.path().join("secret"), "").unwrap();
-            assert!(unpack(&hostile(entries)[..], &destination, 0o777).is_err(), "{entries:?}");
+            assert!(unpack(&hostile(entries)[..], None, &destination, 0o777).is_err(), "{entries:?}");
             assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 2, "{entries:?}");
         }
     }
@@ -333,7 +333,7 @@ mod tests {
     #[test]
     fn the_mask_drops_setuid() {
         let folder = tempfile::tempdir().unwrap();
-        unpack(&hostile(&[(EntryType::Regular, "f", "")])[..], folder.path(), 0o777).unwrap();
+        unpack(&hostile(&[(EntryType::Regular, "f", "")])[..], None, folder.path(), 0o777).unwrap();
         assert_eq!(fs::metadata(folder.path().join("f")).unwrap().mode() & 0o7777, 0o755);
     }
 
@@ -345,7 +345,7 @@ mod tests {
         pack(source.path(), &mut stream).unwrap();
         for cut in (0..stream.len()).step_by(128) {
             let folder = tempfile::tempdir().unwrap();
-            assert!(unpack(&stream[..cut], &folder.path().join("f"), 0o777).is_err(), "cut at {cut}");
+            assert!(unpack(&stream[..cut], None, &folder.path().join("f"), 0o777).is_err(), "cut at {cut}");
             for entry in fs::read_dir(folder.path()).unwrap() {
                 assert_eq!(fs::read(entry.unwrap().path()).unwrap(), [7; 2000]);
             }

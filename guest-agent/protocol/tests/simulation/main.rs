@@ -25,7 +25,9 @@ fn each_rule_that_is_broken_on_purpose_is_caught_and_replays() {
         (Fault::TakeACutForAnExit, "false status"),
         (Fault::WithholdCredit, "deadlock"),
     ] {
-        let (seed, broken) = (0..1000).find_map(|seed| Some((seed, World::run(seed, Some(fault)).err()?))).expect("the fault went unseen");
+        let (seed, broken) = (0..1000)
+            .find_map(|seed| Some((seed, World::run(seed, Some(fault)).err()?)))
+            .expect("the fault went unseen");
         assert!(broken.contains(invariant), "{fault:?}: {broken}");
         assert_eq!(World::run(seed, Some(fault)), Err(broken));
     }

@@ -79,16 +79,31 @@ pub struct World {
 impl World {
     pub fn run(seed: u64, fault: Option<Fault>) -> Step {
         let (clients, jobs, connections, ledger) = Default::default();
-        let mut world = Self { random: fastrand::Rng::with_seed(seed), fault, clients, jobs, connections, ledger, table: Table::new(300, 1000) };
+        let mut world = Self {
+            random: fastrand::Rng::with_seed(seed),
+            fault,
+            clients,
+            jobs,
+            connections,
+            ledger,
+            table: Table::new(300, 1000),
+        };
         let (stormy, mut stalled) = (world.random.usize(..1500), 0);
         for step in 0..stormy + 30_000 {
             let open = |connection: &Connection| connection.reason.is_none();
             if world.clients.iter().all(|client| client.done) && !world.connections.iter().any(open) {
-                let one_reason = world.connections.iter().all(|connection| connection.channel.closed() == connection.reason.as_ref());
+                let one_reason = world
+                    .connections
+                    .iter()
+                    .all(|connection| connection.channel.closed() == connection.reason.as_ref());
                 return check(one_reason, "a channel's reason changed");
             }
             let (actor, index) = (world.random.u8(..4), world.random.usize(..CLIENTS * JOBS));
-            let live = world.connections.iter().enumerate().filter(|(_, connection)| open(connection) || !connection.agent_done);
+            let live = world
+                .connections
+                .iter()
+                .enumerate()
+                .filter(|(_, connection)| open(connection) || !connection.agent_done);
             let connection = world.random.choice(live.map(|(index, _)| index).collect::<Vec<_>>());
             match (if step < stormy { world.random.u16(..1000) } else { u16::MAX }, actor, connection) {
                 (0, ..) => world.next_generation(),
@@ -117,7 +132,8 @@ impl World {
             self.close(index, Close::new(CloseReason::SandboxCrashed, Side::Host));
             self.connections[index].agent_done = true;
         }
-        let stored: Vec<_> = self.ledger.records().into_iter().filter(|_| self.fault != Some(Fault::ForgetTheLedger)).cloned().collect();
+        let stored: Vec<_> =
+            self.ledger.records().into_iter().filter(|_| self.fault != Some(Fault::ForgetTheLedger)).cloned().collect();
         (self.table, self.ledger) = (Table::new(300, 1000), Ledger::load(stored));
         self.ledger.reconcile(&[]);
     }
@@ -127,7 +143,11 @@ impl World {
         let (client, job, writes) = (&mut self.clients[index], index % JOBS, index < JOBS);
         let Some(connection) = client.connection else {
             if !client.done {
-                let from = if self.fault == Some(Fault::ResumeAtTheOldestByte) { Position::Oldest } else { client.offsets.into() };
+                let from = if self.fault == Some(Fault::ResumeAtTheOldestByte) {
+                    Position::Oldest
+                } else {
+                    client.offsets.into()
+                };
                 let mut connection = Connection { channel: Channel::new(ChannelKind::Exec), ..Connection::default() };
                 let view = View::Follow { from, input: writes };
                 connection.up[0].send(Frame::open(&Request::Start { id: id(job), spec: ProcessSpec::default(), view }));
@@ -138,7 +158,8 @@ impl World {
         };
         let Connection { up: [up, _], down: [down, _], .. } = &mut self.connections[connection];
         if let Some(progress) = client.progress.as_mut().filter(|_| writes && client.input_sent <= INPUT) {
-            let count = progress.spend(self.random.usize(..30).min((INPUT - client.input_sent) as usize)).unwrap_or(0) as u64;
+            let count =
+                progress.spend(self.random.usize(..30).min((INPUT - client.input_sent) as usize)).unwrap_or(0) as u64;
             up.send(Frame::Input(bytes(job, client.input_sent, count).into()));
             client.input_sent += count;
             if client.input_sent == INPUT {
@@ -162,7 +183,9 @@ impl World {
                 None
             }
             (Read::Frame(frame), Some(progress)) => progress.receive(frame).ok(),
-            _ if self.fault == Some(Fault::TakeACutForAnExit) => Some(Some(ProcessEvent::Exited(ExitStatus::default()))),
+            _ if self.fault == Some(Fault::TakeACutForAnExit) => {
+                Some(Some(ProcessEvent::Exited(ExitStatus::default())))
+            }
             _ => None,
         };
         match event {
@@ -172,7 +195,10 @@ impl World {
                 return check(data == expected, "output is out of order");
             }
             Some(Some(ProcessEvent::Exited(status))) => {
-                check(status.code() == STATUS && client.offsets == Offsets::from_fn(|_| OUTPUT), "a false status, or one before the output's end")?;
+                check(
+                    status.code() == STATUS && client.offsets == Offsets::from_fn(|_| OUTPUT),
+                    "a false status, or one before the output's end",
+                )?;
                 client.done = true;
             }
             Some(_) => return Ok(()),
@@ -198,7 +224,17 @@ impl World {
             Read::Frame(frame @ Frame::Open(_)) => {
                 let Ok(Request::Start { id, .. }) = frame.clone().into_open() else { unreachable!() };
                 let (command, written, fate) = (Vec::new(), Offsets::default(), Fate::Running);
-                let record = Record { id: id.clone(), command, fingerprint: 0, generation: 0, started_at: 0, pid: None, written, fate, in_guest: true };
+                let record = Record {
+                    id: id.clone(),
+                    command,
+                    fingerprint: 0,
+                    generation: 0,
+                    started_at: 0,
+                    pid: None,
+                    written,
+                    fate,
+                    in_guest: true,
+                };
                 if self.ledger.admit(record) == Ok(Route::History) {
                     channel.refuse(&Refusal::Lost(id.clone()), Side::Host);
                     down[0].send(Message::Refused(Refusal::Lost(id)));
@@ -221,16 +257,25 @@ impl World {
     }
 
     fn agent(&mut self, index: usize) -> Step {
-        let Connection { up: [_, up], down: [_, down], attached, agent_done: done @ false, .. } = &mut self.connections[index] else { return Ok(()) };
+        let Connection { up: [_, up], down: [_, down], attached, agent_done: done @ false, .. } =
+            &mut self.connections[index]
+        else {
+            return Ok(());
+        };
         let mut process = attached.and_then(|(key, reader)| Some((self.table.get(key)?, reader)));
         if let Some((process, reader)) = process.as_mut().filter(|_| !down.is_full()) {
-            let withheld = |frame: &Frame| matches!(frame, Frame::Message(Message::Credit(_))) && self.fault == Some(Fault::WithholdCredit);
+            let withheld = |frame: &Frame| {
+                matches!(frame, Frame::Message(Message::Credit(_))) && self.fault == Some(Fault::WithholdCredit)
+            };
             process.poll(*reader).filter(|frame| !withheld(frame)).into_iter().for_each(|frame| down.send(frame));
         }
         match (up.read(self.random.usize(..200)), process) {
             (Read::Nothing, _) => {}
             (Read::Frame(Frame::Input(data)), Some((process, reader))) => {
-                check(data.is_empty() || process.exit().is_some() || process.receive_input(reader, data).is_ok(), "input was sent without credit")?;
+                check(
+                    data.is_empty() || process.exit().is_some() || process.receive_input(reader, data).is_ok(),
+                    "input was sent without credit",
+                )?;
             }
             (Read::Frame(Frame::Message(Message::InputEnd)), Some((process, reader))) => process.end_input(reader),
             (Read::Frame(frame @ Frame::Open(_)), None) => {
