@@ -98,12 +98,15 @@ pub fn drain(source: &Fd) -> Vec<u8> {
     data
 }
 
+/// Who wants a child's status, and where the child runs.
+type Waiter = (oneshot::Sender<ExitStatus>, Arc<Cgroup>);
+
 pub struct Children {
     pub defaults: Mutex<Defaults>,
     /// Told after each round of reaping.
     pub reaped: Notify,
     cgroups: Cgroups,
-    waiting: Mutex<HashMap<i32, (oneshot::Sender<ExitStatus>, Arc<Cgroup>)>>,
+    waiting: Mutex<HashMap<i32, Waiter>>,
     signals: Fd,
 }
 

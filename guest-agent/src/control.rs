@@ -82,7 +82,7 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer> {
         Question::Processes => return Ok(Answer::Processes(agent.processes.reports())),
         Question::Usage => return Ok(Answer::Usage(usage(agent)?)),
         Question::KernelLog => return Ok(Answer::KernelLog(kernel_log()?)),
-        Question::Setup(setup) => setup::apply(agent, setup)?,
+        Question::Setup(setup) => setup::apply(agent, *setup)?,
         Question::Freeze(frozen) => cgroup::freeze_all(frozen)?,
         Question::Signal(id, signal) => {
             if !processes::find(agent, &id).await?.signal(signal.into()) {

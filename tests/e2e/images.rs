@@ -145,7 +145,7 @@ fn tokens_indexes_redirects_throttling_and_cuts_are_handled() {
                 _ if path.starts_with("/token?") && head.contains("basic yw5uonnly3jlda==") => {
                     ("200 OK".into(), br#"{"token": "t0"}"#.into())
                 }
-                _ if path.starts_with("/cdn/") && !head.contains("bearer") => {
+                _ if path.starts_with("/cdn/") => {
                     (if from > 0 { "206 Partial" } else { "200 OK" }.into(), blob()[from..].into())
                 }
                 _ if !head.contains("bearer t0") => (

@@ -8,6 +8,9 @@ use tar::{EntryType, Header};
 
 use crate::harness::*;
 
+/// Compresses a layer.
+type Pack = fn(&[u8]) -> Vec<u8>;
+
 pub struct Layer(tar::Builder<Vec<u8>>);
 
 impl Layer {
@@ -66,7 +69,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Writes an OCI layout with one image, `latest`.
-pub fn layout(home: &Home, name: &str, layers: &[Vec<u8>], mut config: Value, pack: fn(&[u8]) -> Vec<u8>) {
+pub fn layout(home: &Home, name: &str, layers: &[Vec<u8>], mut config: Value, pack: Pack) {
     let blob = |kind: &str, bytes: &[u8]| {
         let digest = Digest::of(bytes);
         home.write(&format!("{name}/blobs/sha256/{}", digest.hex()), bytes);
@@ -108,7 +111,7 @@ fn whiteouts_apply_whatever_their_order_and_compression() {
     let first = Layer::busybox().file("t/a", "").file("t/d/old", "").file("t/x/y", "").tar();
     let second =
         Layer::new().file("t/.wh.a", "").file("t/d/new", "").file("t/d/.wh..wh..opq", "").file("t/x", "file").tar();
-    let packs: [fn(&[u8]) -> Vec<u8>; 3] = [<[u8]>::to_vec, gzip, |bytes| zstd::encode_all(bytes, 1).unwrap()];
+    let packs: [Pack; 3] = [<[u8]>::to_vec, gzip, |bytes| zstd::encode_all(bytes, 1).unwrap()];
     for (index, pack) in packs.into_iter().enumerate() {
         layout(&home, &format!("i{index}"), &[first.clone(), second.clone()], json!({}), pack);
         assert_eq!(

@@ -47,7 +47,7 @@ fn short_connections_leak_nothing_however_they_end() {
     // The guest's resolver answers on TCP, and hangs up on a query that is cut short.
     let query = b"\0\x25ok\x01\0\0\x01\0\0\0\0\0\0\x04host\x05berth\x08internal\0\0\x01\0\x01";
     let ((_forwarder, address), before) = (home.forward(53), footprint(&home));
-    in_parallel(scale(50, 60), scale(600, 10_000), |index| match index % 5 {
+    in_parallel(201, scale(600, 10_000), |index| match index % 5 {
         0 => setsockopt(
             &TcpStream::connect(address).unwrap(),
             sockopt::Linger,
@@ -97,4 +97,22 @@ fn a_share_is_confined_and_read_only_is_the_hosts_doing() {
         assert_ne!(home.guest(attempt).code, 0, "{attempt}");
     }
     home.run("snapshot s x").refused(&["takes no snapshots"]);
+}
+
+#[test]
+fn a_download_is_whole_after_the_main_process_exits_and_reset_after_a_crash() {
+    let home = Home::new();
+    let download = |name: &str, command: &str| {
+        home.ok(&format!("run -d --rm --name {name} -p 0:7 builtin nc -l -p 7 -e {command}"));
+        home.ok(&format!("exec {name} sh -c 'until netstat -ltn | grep -q :7; do sleep 0.05; done'"));
+        TcpStream::connect(home.json(&format!("inspect {name}"))["ports"][0]["host"].as_str().unwrap()).unwrap()
+    };
+    assert_eq!(
+        std::io::read_to_string(download("whole", "dd if=/dev/zero bs=1M count=8 status=none")).unwrap().len(),
+        8 << 20
+    );
+    let mut cut = download("s", "sh -c 'echo start; sleep 999'");
+    std::io::Read::read_exact(&mut cut, &mut [0; 6]).unwrap();
+    signal(home.pid("keeper"), nix::sys::signal::SIGKILL);
+    assert_eq!(std::io::read_to_string(cut).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
 }

@@ -35,6 +35,7 @@ fn idle_shells_stay_and_each_close_has_its_reason() {
     );
     ended.send("exit 5\n");
     assert_eq!(ended.finish().code, 5);
+    home.lists("channels -a s", json!({ "kind": "ssh", "parent": null, "reason": "finished" }));
     home.lists("channels -a s", json!({ "target": "shell", "reason": "exited", "closed_by": "guest" }));
     std::io::Write::write_all(&mut idle, b"x").and(std::io::Read::read_exact(&mut idle, &mut [0])).unwrap();
     assert_eq!(home.state(), "running");

@@ -28,6 +28,7 @@ gateway_jwt = { signing_key_path = "$work/signing.pem", public_key_path = "$work
 [openshell.drivers.berth]
 socket_path = "$work/driver.sock"
 [openshell.drivers.vm]
+grpc_endpoint = "https://127.0.0.1:17670"
 driver_dir = "$work/drivers"
 state_dir = "$work/state"
 default_image = "debian:local"
@@ -83,5 +84,5 @@ connected() { openshell status 2>/dev/null | grep -q Connected; }
 start_gateway() {
   openshell-gateway --config gateway.toml --db-url "sqlite:$work/gateway.db?mode=rwc" >>gateway.log 2>&1 &
   gateway=$!
-  within 240 connected
+  within 240 eval 'connected || ! kill -0 $gateway' && connected
 }

@@ -13,6 +13,9 @@ use crate::stream::{decompressed, is_compressed};
 use crate::tree::names;
 use crate::{Error, Reference, at, malformed};
 
+/// An image with its names. One that is unusable is an error only if it is picked.
+pub type Member = (Vec<String>, Result<Plan, Error>);
+
 pub enum Archive {
     Folder(PathBuf),
     /// With each member's offset and size.
@@ -103,7 +106,7 @@ impl Archive {
     }
 
     /// Every image in it, with the names that it has there.
-    pub fn images(&self) -> Result<Vec<(Vec<String>, Result<Plan, Error>)>, Error> {
+    pub fn images(&self) -> Result<Vec<Member>, Error> {
         if let Ok(bytes) = self.document("manifest.json") {
             let image = |saved: Saved| {
                 let layer = |(path, digest): (String, Digest)| Layer {

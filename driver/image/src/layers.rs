@@ -17,6 +17,8 @@ pub const MAX_ENTRIES: usize = 4_000_000;
 const MAX_METADATA: u64 = 512 << 20;
 /// What one entry's headers may take.
 const MAX_HEADERS: usize = 1 << 20;
+/// Names that may be looked at in all, which is 25 for each entry.
+const MAX_STEPS: u64 = 100_000_000;
 const MAX_PATH: usize = 4096;
 
 pub struct Builder<'f> {
@@ -63,7 +65,9 @@ impl<'f> Builder<'f> {
         for entry in archive.entries().map_err(Error::Layer)? {
             let (mut entry, read) = (entry.map_err(Error::Layer)?, headers.take().unwrap_or_default());
             self.charge(entry.size().saturating_add(read.len() as u64))?;
+            let known = self.tree.nodes.len();
             self.apply(&mut entry, &extensions(&read))?;
+            self.charge_nodes(known)?;
             io::copy(&mut entry, &mut io::sink()).map_err(Error::Layer)?;
             headers.replace(Some(Vec::new()));
         }
@@ -86,6 +90,16 @@ impl<'f> Builder<'f> {
 
     fn charge(&self, bytes: u64) -> Result<(), Error> {
         if spend(&self.bytes_left, bytes) { Ok(()) } else { Err(Error::TooLarge(self.max_bytes)) }
+    }
+
+    /// Each new node takes memory and about a block of the disk, also a folder that a path merely implied.
+    fn charge_nodes(&self, known: usize) -> Result<(), Error> {
+        let new = &self.tree.nodes[known..];
+        let folders = new.iter().filter(|node| matches!(node.content, Content::Folder(_))).count() as u64;
+        if self.tree.steps > MAX_STEPS || !spend(&self.metadata_left, folders * 512) {
+            return Err(Error::TooManyEntries);
+        }
+        self.charge(new.len() as u64 * 4096)
     }
 
     fn apply(&mut self, entry: &mut tar::Entry<impl Read>, extensions: &Extensions) -> Result<(), Error> {

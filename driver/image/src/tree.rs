@@ -51,6 +51,8 @@ pub struct Tree {
     /// Those that a later layer removed stay here, out of reach.
     pub nodes: Vec<Node>,
     pub layer: u32,
+    /// Names looked at so far, so that the caller can stop a layer that only makes work.
+    pub steps: u64,
 }
 
 fn plain_folder() -> Node {
@@ -71,7 +73,7 @@ pub fn names(path: &[u8]) -> Vec<&[u8]> {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { nodes: vec![plain_folder()], layer: 0 }
+        Self { nodes: vec![plain_folder()], layer: 0, steps: 0 }
     }
 }
 
@@ -93,6 +95,7 @@ impl Tree {
         let (mut way, mut links) = (Vec::new(), 0);
         let mut ahead: Vec<Name> = path.iter().rev().map(|name| Name::from(*name)).collect();
         while let Some(name) = ahead.pop() {
+            self.steps += 1;
             let here = way.last().copied().unwrap_or(ROOT);
             let found = self.child(here, &name);
             match (&*name, found.map(|node| (node, &self.nodes[node].content))) {
@@ -152,6 +155,7 @@ impl Tree {
             _ => vec![folder],
         };
         while let Some(folder) = pending.pop() {
+            self.steps += self.entries(folder).map_or(0, BTreeMap::len) as u64;
             if let Some(entries) = self.entries_mut(folder) {
                 entries.retain(|_, entry| entry.layer == layer);
                 pending.extend(entries.values().map(|entry| entry.node));

@@ -67,7 +67,7 @@ pub fn run(berth: &Berth) -> Result<u8> {
             "Landlock",
             false,
             landlock.ok_or(
-                "missing, so file servers are confined by seccomp alone; add landlock to the kernel's lsm= list".into(),
+                "missing, so folders can be shared only read-only; add landlock to the kernel's lsm= list".into(),
             ),
         ),
         ("busybox", false, busybox.ok_or(berth::image::Error::NoBusybox.to_string())),

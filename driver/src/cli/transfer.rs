@@ -15,6 +15,9 @@ use berth::{Berth, Name};
 use super::images::bar;
 use super::say;
 
+/// How long a proxy whose client has left waits for a stalled guest.
+const GOODBYE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// Becomes the OpenSSH client.
 pub async fn ssh(berth: &Berth, name: &Name, user: Option<String>, tty: bool, command: &[OsString]) -> Result<()> {
     // So that a sandbox that is not there is berth's failure, with berth's status.
@@ -58,8 +61,12 @@ pub async fn ssh_proxy(berth: &Berth, host: &str) -> Result<()> {
         berth.open(&host.strip_suffix(SUFFIX).unwrap_or(host).parse()?)?.connect_ssh().await?.into_std()?;
     connection.set_nonblocking(false)?;
     let inward = connection.try_clone()?;
+    // OpenSSH hangs its proxy up right after its goodbye, which the guest must still hear to record a clean end.
+    nix::sys::signal::SigSet::from(nix::sys::signal::SIGHUP).thread_block()?;
     std::thread::spawn(move || {
-        pump(&mut std::io::stdin(), &mut &inward).and(inward.shutdown(std::net::Shutdown::Write))
+        let _ = pump(&mut std::io::stdin(), &mut &inward).and(inward.shutdown(std::net::Shutdown::Write));
+        std::thread::sleep(GOODBYE_PATIENCE);
+        std::process::exit(0)
     });
     let mut stdout = fs::File::from(nix::unistd::dup(std::io::stdout())?);
     // However it ends, the client has seen that for itself.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use berth::image::{Digest, Image, Progress, Source, Store};
+use berth::image::{Digest, Image, Progress, Reference, Source, Store};
 use berth::{Berth, Error, Happening, Network, Options, ProcessEvent, ProcessId, Sandbox, View};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
@@ -214,6 +214,9 @@ impl Driver {
         let variable = |name| std::env::var(name).ok().filter(|value: &String| !value.is_empty());
         let login = variable("OPENSHELL_REGISTRY_TOKEN")
             .map(|token| (variable("OPENSHELL_REGISTRY_USERNAME").unwrap_or("__token__".into()), token));
+        // The operator's login goes only to the registry of the operator's own image.
+        let registry = |name: &str| name.parse::<Reference>().ok().map(|reference| reference.registry);
+        let login = login.filter(|_| registry(name) == registry(&self.arguments.default_image));
         let store = Store::new(
             self.berth.settings().home.join("images"),
             berth::image::Options { login, ..self.berth.image_options() },

@@ -64,7 +64,7 @@ pub async fn boot<'k>(keeper: &'k Arc<Keeper>, child_ends: &mut Receiver<()>) ->
     keeper.status.send_modify(|status| status.vmm_pid = machine.vmm_pid());
     let guest = guest::Guest::new(keeper, link);
     let prepare = async {
-        guest.ask(Question::Setup(setup(keeper))).await?;
+        guest.ask(Question::Setup(setup(keeper).into())).await?;
         for (source, destination) in keeper.spec.options.uploads.iter().filter(|_| !restored) {
             upload(keeper, &machine, source, destination).await?;
         }

@@ -34,7 +34,7 @@ struct Table {
 
 pub struct Channels {
     table: Mutex<Table>,
-    closed: Notify,
+    drained: Notify,
     client: (usize, Arc<Semaphore>),
     egress: (usize, Arc<Semaphore>),
 }
@@ -64,20 +64,21 @@ impl Channels {
         let limit = |most: usize| (most * affordable.min(MAX_CLIENT + MAX_EGRESS) / (MAX_CLIENT + MAX_EGRESS)).max(1);
         let [client, egress] =
             [MAX_CLIENT, MAX_EGRESS].map(|most| (limit(most), Arc::new(Semaphore::new(limit(most)))));
-        Ok(Self { table: Mutex::default(), closed: Notify::new(), client, egress })
+        Ok(Self { table: Mutex::default(), drained: Notify::new(), client, egress })
     }
 
     pub fn list(&self) -> Vec<ChannelInfo> {
         self.table.lock().open.values().map(Entry::info).collect()
     }
 
-    pub async fn until_none(&self, counts: impl Fn(&ChannelInfo) -> bool) {
+    /// Waits until none of the channels that `counts` has more to come from the guest.
+    pub async fn until_drained(&self, counts: impl Fn(&ChannelInfo) -> bool) {
         loop {
-            let closed = self.closed.notified();
-            if !self.table.lock().open.values().any(|entry| counts(&entry.info)) {
+            let drained = self.drained.notified();
+            if !self.table.lock().open.values().any(|entry| !entry.channel.output_ended() && counts(&entry.info)) {
                 return;
             }
-            closed.await;
+            drained.await;
         }
     }
 
@@ -119,7 +120,7 @@ impl Channels {
         let mut info = entry.info();
         info.close(&close, Some(text::now()));
         keeper.log(Happening::ChannelClosed(info));
-        self.closed.notify_waiters();
+        self.drained.notify_waiters();
         close
     }
 
@@ -192,6 +193,7 @@ impl Ticket {
         let channel = &mut table.open.get_mut(&self.number).ok_or_else(violation)?.channel;
         if from == Side::Client { channel.from_client(frame) } else { channel.from_guest(frame) }
             .map_err(|_| violation())?;
+        channel.output_ended().then(|| self.keeper.channels.drained.notify_waiters());
         let finished = channel
             .drained()
             .filter(|_| !channel.carries_process())

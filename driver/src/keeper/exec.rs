@@ -123,10 +123,10 @@ fn refusal(opened: &Opened) -> Option<String> {
     }
 }
 
-/// A disk that is about to be removed needs no flush. A shared folder's pages may.
+/// A disk that is about to be removed needs no flush. A shared folder or a TCP connection may still be owed bytes.
 fn ending(keeper: &Keeper, why: String) -> Ending {
     let options = &keeper.spec.options;
-    if options.auto_remove && options.volumes.is_empty() {
+    if options.auto_remove && options.volumes.is_empty() && keeper.channels.list().is_empty() {
         Ending::kill(why)
     } else {
         Ending::Stop { grace: AFTER_MAIN_GRACE, why }
@@ -142,7 +142,7 @@ pub fn watch_main(keeper: &Arc<Keeper>) {
             record_main(&keeper).await;
         }
         let status = keeper.processes.main_exit().await;
-        keeper.channels.until_none(|channel| channel.process.as_ref().is_some_and(ProcessId::is_main)).await;
+        keeper.channels.until_drained(|channel| channel.process.as_ref().is_some_and(ProcessId::is_main)).await;
         keeper.end(ending(&keeper, format!("its main process exited with status {}", status.code())));
     });
 }

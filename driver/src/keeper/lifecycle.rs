@@ -166,10 +166,11 @@ async fn live(keeper: &Arc<Keeper>, child_ends: &mut mpsc::Receiver<()>) -> Resu
     let stop = async {
         let (grace, why) = stop_wish().await;
         let _no_pause = keeper.transition.lock().await;
+        let patience = if keeper.state() == State::Unresponsive { SILENT_PATIENCE } else { FLUSH_PATIENCE };
         keeper.set_state(State::Stopping, Some(why.clone()));
         let shut_down = async {
             booted.machine.set_paused(false).await.ok()?;
-            timeout(grace.saturating_add(SILENT_PATIENCE), booted.guest.ask(Question::Time)).await.ok()?.ok()?;
+            timeout(grace.saturating_add(patience), booted.guest.ask(Question::Time)).await.ok()?.ok()?;
             let main_signal = keeper.spec.options.stop_signal.unwrap_or(libc::SIGTERM as u8);
             booted.guest.ask(Question::Shutdown { grace, main_signal }).await.ok()
         };
@@ -177,7 +178,7 @@ async fn live(keeper: &Arc<Keeper>, child_ends: &mut mpsc::Receiver<()>) -> Resu
             return format!("{why}; the guest did not answer, so its disk was not flushed");
         }
         let drained = async {
-            keeper.channels.until_none(|channel| channel.kind == ChannelKind::Exec).await;
+            keeper.channels.until_drained(|channel| channel.kind != ChannelKind::Ssh).await;
             keeper.processes.main_recorded().await;
         };
         let _ = timeout(DRAIN_PATIENCE, drained).await;

@@ -17,6 +17,7 @@ use crate::{ChannelKind, Close, CloseReason, Port, Refusal, Side};
 
 /// How long a guest may take to answer a new channel.
 const OPEN_PATIENCE: Duration = Duration::from_secs(60);
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The guest's link with its first frame, or why there is none.
 pub type Opened = Result<(Link, Frame), Close>;
@@ -67,11 +68,18 @@ pub async fn carry(
             loop {
                 let close = ticket.note(Side::Guest, &frame)?;
                 watch(&frame);
+                if let (Frame::Close(claimed), Some(close)) = (&mut frame, &close) {
+                    claimed.by = close.by;
+                }
                 client.writer.queue(frame).map_err(|error| Close::violation(Side::Guest, error))?;
                 // Frames that arrived together leave together.
                 if close.is_some() || !guest.reader.has_frame() {
                     last_word = close.is_some();
-                    client.writer.flush().await.map_err(|error| LinkError::from(error).blame(Side::Client))?;
+                    if let Err(error) = client.writer.flush().await {
+                        // A client that has gone may have said goodbye first, and the other direction reads that.
+                        tokio::time::sleep(GOODBYE_PATIENCE).await;
+                        return Err(LinkError::from(error).blame(Side::Client));
+                    }
                 }
                 if let Some(close) = close {
                     return Ok(close);
@@ -79,7 +87,6 @@ pub async fn carry(
                 frame = guest.reader.next().await.map_err(|error| error.blame(Side::Guest))?;
             }
         };
-        // The client is heard first, so that one which said goodbye is not taken to have vanished.
         tokio::select! {
             biased;
             close = up(ticket, &mut client.reader, &mut guest.writer, &client_socket) => close,
@@ -142,25 +149,27 @@ pub async fn framed(
     Ok(())
 }
 
-/// A channel whose host end is a TCP socket. Any end but a clean one resets that.
+/// A channel whose host end is a TCP socket. Until the guest has ended its direction, closing that socket resets
+/// it, so that a cut stream never looks whole, even if the keeper is killed.
 pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request) {
+    abort(&socket);
+    let observe = |from, frame: &Frame| {
+        if ticket.note(from, frame).is_ok() && matches!(frame, Frame::Message(Message::OutputEnd(_))) {
+            let _ = setsockopt(&socket, sockopt::Linger, &libc::linger { l_onoff: 0, l_linger: 0 });
+        }
+    };
     let serve = async {
         let (mut guest, first) = in_time(&socket, open(keeper, &request)).await??;
         if let Some(close) = ticket.note(Side::Guest, &first)? {
             return Err(close);
         }
-        Ok(keeper
-            .explain(relay(socket.clone(), &mut guest, End::Client, |from, frame| _ = ticket.note(from, frame)).await)
-            .await)
+        Ok(keeper.explain(relay(socket.clone(), &mut guest, End::Client, observe).await).await)
     };
-    let close = tokio::select! {
+    ticket.close(tokio::select! {
         biased;
         close = keeper.ended() => close,
         close = serve => close.unwrap_or_else(|close: Close| close),
-    };
-    if ticket.close(close).reason != CloseReason::Finished {
-        abort(&socket);
-    }
+    });
 }
 
 /// Returns the address that was bound, and the loop that serves it.

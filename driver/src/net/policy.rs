@@ -149,6 +149,13 @@ fn is_public(address: IpAddr, own: &[IpAddr]) -> bool {
     }
 }
 
+/// A wide range leaves out the host's loopback and the link-local metadata services; one within them opens them.
+fn opens(range: IpNet, address: IpAddr) -> bool {
+    let guarded = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "::/127", "fe80::/10"].map(str::parse::<IpNet>);
+    range.contains(&address)
+        && guarded.iter().flatten().all(|guarded| !guarded.contains(&address) || guarded.contains(&range))
+}
+
 impl Network {
     pub fn none() -> Self {
         Self::only(Vec::new())
@@ -189,7 +196,7 @@ impl Network {
             // Whoever controls a name chooses its addresses, so a name opens only public ones.
             let by_name = |rule: &Rule| names.iter().find(|name| public && rule.covers_name(name));
             let rule = rules.find(|rule| {
-                matches!(rule.host, Host::Range(range) if range.contains(&address)) || by_name(rule).is_some()
+                matches!(rule.host, Host::Range(range) if opens(range, address)) || by_name(rule).is_some()
             });
             let name = rule.and_then(by_name).or(names.last()).cloned();
             (address, name, rule.map(Rule::to_string).or((self.public && public).then(|| "--net public".into())))
@@ -284,6 +291,14 @@ mod tests {
             ),
             None
         );
+    }
+
+    #[test]
+    fn a_wide_range_opens_neither_loopback_nor_metadata() {
+        for to in ["127.0.0.1:80", "0.0.0.0:80", "[::1]:80", "169.254.169.254:80"] {
+            assert_eq!(dial(&only(&["0.0.0.0/0", "::/0"]), to, ""), None, "{to}");
+        }
+        assert!(dial(&only(&["169.254.1.1"]), "169.254.1.1:80", "").is_some());
     }
 
     #[test]

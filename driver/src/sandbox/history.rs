@@ -46,7 +46,7 @@ impl Recorder {
     }
 
     pub fn append(&mut self, folder: &Folder, data: &[u8]) {
-        if self.segment.as_ref().is_none_or(|(start, _)| self.offset - start >= KEPT_PER_STREAM) {
+        if self.segment.as_ref().is_none_or(|(start, _)| self.offset.wrapping_sub(*start) >= KEPT_PER_STREAM) {
             // After a failed write nothing older is kept, because what is kept must have no gap.
             let previous = self.segment.as_ref().map(|(start, _)| *start);
             segments(folder, self.stream)
@@ -57,7 +57,7 @@ impl Recorder {
             self.segment = file.ok().map(|file| (self.offset, file));
         }
         self.segment.take_if(|(_, file)| file.write_all(data).is_err());
-        self.offset = self.offset.saturating_add(data.len() as u64);
+        self.offset = self.offset.wrapping_add(data.len() as u64);
     }
 }
 
@@ -65,11 +65,10 @@ impl Recorder {
 pub async fn replay(folder: &Folder, record: &Record, view: View, link: &mut Link) -> Result<(), LinkError> {
     let stored = PerStream::from_fn(|stream| if record.id.is_main() { segments(folder, stream) } else { Vec::new() });
     let stored_end = |stream| {
-        stored[stream].last().and_then(|(start, path): &(u64, PathBuf)| Some(start + path.metadata().ok()?.len()))
+        stored[stream].last().and_then(|(start, path): &(u64, PathBuf)| start.checked_add(path.metadata().ok()?.len()))
     };
     let end = Offsets::from_fn(|stream| stored_end(stream).unwrap_or(0).max(record.written[stream]));
-    let whole = |stream: Stream| stored[stream].first().filter(|_| stored_end(stream) == Some(end[stream]));
-    let oldest = Offsets::from_fn(|stream| whole(stream).map_or(end[stream], |(start, _)| *start));
+    let oldest = Offsets::from_fn(|stream| stored[stream].first().map_or(end[stream], |(start, _)| *start));
     let lost = Refusal::Lost(record.id.clone());
     let from = match (view, record.fate) {
         (View::Exit | View::Nothing, Fate::Exited(_)) => Ok(end),
@@ -96,6 +95,12 @@ pub async fn replay(folder: &Folder, record: &Record, view: View, link: &mut Lin
                 link.send(Frame::Output(stream, chunk[..count].to_vec().into())).await?;
             }
         }
+    }
+    // The VM may have ended before all that the process wrote had reached the host.
+    if let Some(stream) =
+        Stream::BOTH.into_iter().find(|stream| stored_end(*stream).unwrap_or(0).max(from[*stream]) < end[*stream])
+    {
+        return link.send(Message::Refused(Refusal::OutputGone { stream, oldest: end[stream] })).await;
     }
     match (record.fate, view) {
         (Fate::Exited(exit), _) => link.send(Message::Exited(Exit { offsets: end, ..exit })).await,

@@ -62,7 +62,24 @@ struct Shared {
     writer: FrameWriter,
     /// Nothing more will arrive, so no more credit will.
     over: bool,
-    awaiting_credit: Option<Waker>,
+    /// Whoever writes input, while that waits for credit or for the socket.
+    waiting: Option<Waker>,
+}
+
+impl Shared {
+    fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let flushed = self.writer.poll_flush(context);
+        if flushed.is_pending() {
+            self.waiting = Some(context.waker().clone());
+        }
+        flushed
+    }
+
+    /// Writing takes over the socket's one waker, so a waiting writer has to ask again.
+    fn interject(&mut self, frame: impl Into<Frame>) {
+        self.writer.part(frame);
+        self.waiting.take().into_iter().for_each(Waker::wake);
+    }
 }
 
 /// Dropping it is a lost channel: the process runs on, unless it was spawned with [`OnDisconnect::Kill`].
@@ -97,12 +114,8 @@ impl Process {
     pub(crate) async fn open(sandbox: Name, id: ProcessId, mut link: Link) -> Result<Self> {
         match link.next().await {
             Ok(Frame::Message(Message::Attached(attached))) => {
-                let shared = Shared {
-                    progress: Progress::new(&attached),
-                    writer: link.writer,
-                    over: false,
-                    awaiting_credit: None,
-                };
+                let shared =
+                    Shared { progress: Progress::new(&attached), writer: link.writer, over: false, waiting: None };
                 Ok(Self { sandbox, id, attached, reader: link.reader, shared: Arc::new(Mutex::new(shared)) })
             }
             Ok(Frame::Message(Message::Refused(refusal))) => Err(refusal.into()),
@@ -154,7 +167,7 @@ impl Process {
                 failed => Err(unexpected(failed)),
             };
             shared.over |= matches!(event, Err(_) | Ok(Some(ProcessEvent::Exited(_))));
-            shared.awaiting_credit.take_if(|_| !is_output).into_iter().for_each(Waker::wake);
+            shared.waiting.take_if(|_| !is_output).into_iter().for_each(Waker::wake);
             let lost = |close| Error::ChannelLost {
                 sandbox: self.sandbox.clone(),
                 id: self.id.clone(),
@@ -213,7 +226,7 @@ impl Drop for Process {
         }
         let mut shared = self.shared.lock();
         shared.over = true;
-        shared.awaiting_credit.take().into_iter().for_each(Waker::wake);
+        shared.waiting.take().into_iter().for_each(Waker::wake);
     }
 }
 
@@ -223,17 +236,17 @@ pub struct Remote(Arc<Mutex<Shared>>);
 
 impl Remote {
     pub fn resize(&self, size: WindowSize) {
-        self.0.lock().writer.part(Message::Resize(size));
+        self.0.lock().interject(Message::Resize(size));
     }
 
     /// Makes the process's next write to `stream` fail.
     pub fn close_output(&self, stream: Stream) {
-        self.0.lock().writer.part(Message::CloseOutput(stream));
+        self.0.lock().interject(Message::CloseOutput(stream));
     }
 
     /// Leaves on purpose, so the process runs on whatever [`OnDisconnect`] says.
     pub fn detach(&self) {
-        self.0.lock().writer.part(Close::new(CloseReason::Detached, Side::Client));
+        self.0.lock().interject(Close::new(CloseReason::Detached, Side::Client));
     }
 }
 
@@ -247,11 +260,11 @@ pub struct Input {
 impl AsyncWrite for Input {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let mut shared = self.shared.lock();
-        ready!(shared.writer.poll_flush(context))?;
+        ready!(shared.poll_flush(context))?;
         match shared.progress.spend(data.len()).filter(|_| !shared.over && !self.ended) {
             None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
             Some(0) if !data.is_empty() => {
-                shared.awaiting_credit = Some(context.waker().clone());
+                shared.waiting = Some(context.waker().clone());
                 Poll::Pending
             }
             Some(count) => {
@@ -262,7 +275,7 @@ impl AsyncWrite for Input {
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.shared.lock().writer.poll_flush(context)
+        self.shared.lock().poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

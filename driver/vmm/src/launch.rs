@@ -114,6 +114,11 @@ pub(crate) struct Wires {
 ///
 /// It forks, so the calling process must have one thread.
 pub unsafe fn launch(launch: Launch, scratch: &Path) -> Result<Machine, Error> {
+    // The file server's crate leaves it to its confinement to stop a hostile guest's `../` in a rename or an unlink.
+    if launch.shares.iter().any(|share| !share.read_only) && crate::confine::landlock_version().is_none() {
+        return Err("this kernel has no Landlock; add it to the lsm= list, or share with :ro")
+            .during("share a writable folder");
+    }
     let (control, far_control) =
         socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).during("make a socket")?;
     let (agent, far_agent) = UnixStream::pair().during("make a socket")?;

@@ -146,6 +146,10 @@ impl Channel {
         self.carries_process
     }
 
+    pub fn output_ended(&self) -> bool {
+        self.output_ended
+    }
+
     pub fn closed(&self) -> Option<&Close> {
         self.close.as_ref()
     }

@@ -84,7 +84,7 @@ impl std::fmt::Debug for GuestFile {
 /// From the keeper; each gets one `Answer`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Question {
-    Setup(Setup),
+    Setup(Box<Setup>),
     /// The heartbeat.
     Time,
     /// Signals a process's group.

@@ -92,8 +92,8 @@ impl AsyncRead for Fd {
             let mut guard = ready!(self.0.poll_read_ready(context))?;
             // SAFETY: `read` only ever initialises these bytes.
             let spare = unsafe { buffer.unfilled_mut() };
-            // SAFETY: the pointer and the length describe the unfilled part of `buffer`.
             let read = |fd: &AsyncFd<_>| {
+                // SAFETY: the pointer and the length describe the unfilled part of `buffer`.
                 checked(unsafe { libc::read(fd.as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) })
             };
             if let Ok(count) = guard.try_io(read) {

@@ -116,17 +116,17 @@ pub async fn relay(socket: Fd, link: &mut Link, end: End, observe: impl Fn(Side,
                     outward.await.map_err(|failure| failure.unwrap_or(Close::new(CloseReason::Disconnected, far)))
                 }
                 // What the socket's peer sent before it died is still passed on.
-                Err(close) if close.by == near => Err(outward.await.err().flatten().unwrap_or(close)),
-                Err(close) => Err(close),
+                Err(Broken::Socket(close)) => Err(outward.await.err().flatten().unwrap_or(close)),
+                Err(Broken::Channel(close)) => Err(close),
             },
             result = &mut outward => match result {
                 Ok(()) => {
                     ended(near);
-                    inward.await
+                    inward.await.map_err(Broken::reason)
                 }
                 Err(Some(close)) => Err(close),
                 // The far side is gone, but what it sent first is still delivered.
-                Err(None) => Err(inward.await.err().unwrap_or(Close::new(CloseReason::Disconnected, far))),
+                Err(None) => Err(inward.await.err().map_or(Close::new(CloseReason::Disconnected, far), Broken::reason)),
             },
         }
     };
@@ -187,19 +187,32 @@ async fn outward(
     }
 }
 
+/// What failed. A `Close` from the channel may blame either side, so the reason alone does not tell.
+enum Broken {
+    Socket(Close),
+    Channel(Close),
+}
+
+impl Broken {
+    fn reason(self) -> Close {
+        let (Self::Socket(close) | Self::Channel(close)) = self;
+        close
+    }
+}
+
 /// From the channel to the socket.
 async fn inward(
     mut socket: Fd,
     reader: &mut FrameReader,
     end: End,
     observe: impl Fn(Side, &Frame),
-) -> Result<(), Close> {
+) -> Result<(), Broken> {
     let (near, far) = end.sides();
-    let reset = |error: io::Error| Close::new(CloseReason::Reset, near).because(error);
+    let reset = |error: io::Error| Broken::Socket(Close::new(CloseReason::Reset, near).because(error));
     loop {
-        let frame = reader.next().await.map_err(|error| error.blame(far))?;
+        let frame = reader.next().await.map_err(|error| Broken::Channel(error.blame(far)))?;
         observe(far, &frame);
-        match end.data(frame)? {
+        match end.data(frame).map_err(Broken::Channel)? {
             Some(data) => socket.write_all(&data).await.map_err(reset)?,
             None => return socket.shut_write().map_err(reset),
         }

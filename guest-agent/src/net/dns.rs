@@ -9,7 +9,7 @@ use berth_protocol::control::Notice;
 use berth_runtime::fd::Fd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UdpSocket;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
 use crate::Agent;
 
@@ -22,16 +22,20 @@ pub fn start(agent: &Arc<Agent>) -> io::Result<()> {
     super::listen(agent, RESOLVER, |agent, socket| async move { _ = stream(&agent, socket).await })
 }
 
-/// `None` past the limit of pending queries.
-fn ask(agent: &Agent, request: Vec<u8>, datagram: bool) -> Option<oneshot::Receiver<Vec<u8>>> {
-    let mut pending = agent.network.pending.lock();
-    (pending.queries.len() < MAX_PENDING_QUERIES).then(|| {
-        let (query, (waiter, response)) = (pending.last_query.wrapping_add(1), oneshot::channel());
+/// A datagram that finds no place is dropped, and a stream waits for one.
+static PLACES: Semaphore = Semaphore::const_new(MAX_PENDING_QUERIES);
+
+async fn ask(agent: &Agent, _place: SemaphorePermit<'_>, request: Vec<u8>, datagram: bool) -> Option<Vec<u8>> {
+    let (waiter, response) = oneshot::channel();
+    let query = {
+        let mut pending = agent.network.pending.lock();
+        let query = pending.last_query.wrapping_add(1);
         pending.last_query = query;
         pending.queries.insert(query, waiter);
-        agent.outbox.notify(Notice::Resolve { query, request, datagram });
-        response
-    })
+        query
+    };
+    agent.outbox.notify(Notice::Resolve { query, request, datagram });
+    response.await.ok().filter(|bytes| !bytes.is_empty())
 }
 
 async fn datagrams(agent: Arc<Agent>, socket: Arc<UdpSocket>) -> io::Error {
@@ -42,10 +46,9 @@ async fn datagrams(agent: Arc<Agent>, socket: Arc<UdpSocket>) -> io::Error {
             Err(error) if error.kind() == io::ErrorKind::OutOfMemory => continue,
             Err(error) => return error,
         };
-        let (Some(response), socket) = (ask(&agent, buffer[..len].into(), true), socket.clone()) else { continue };
-        tokio::spawn(async move {
-            socket.send_to(&response.await.ok().filter(|bytes| !bytes.is_empty())?, peer).await.ok()
-        });
+        let Ok(place) = PLACES.try_acquire() else { continue };
+        let (agent, socket, request) = (agent.clone(), socket.clone(), buffer[..len].into());
+        tokio::spawn(async move { socket.send_to(&ask(&agent, place, request, true).await?, peer).await.ok() });
     }
 }
 
@@ -53,7 +56,7 @@ async fn stream(agent: &Agent, mut socket: Fd) -> Option<()> {
     loop {
         let mut request = vec![0; socket.read_u16().await.ok()?.min(1500).into()];
         socket.read_exact(&mut request).await.ok()?;
-        let response = ask(agent, request, false)?.await.ok()?;
+        let response = ask(agent, PLACES.acquire().await.ok()?, request, false).await?;
         socket.write_all(&[&u16::try_from(response.len()).ok()?.to_be_bytes(), &response[..]].concat()).await.ok()?;
     }
 }

@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, ResponseExt};
 
 use crate::oci::{Digest, Layer, MAX_DOCUMENT, Plan, parse};
 use crate::{Error, Options, Reference};
@@ -21,8 +22,6 @@ const ACCEPT: &str = "application/vnd.oci.image.index.v1+json, application/vnd.o
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const ATTEMPTS: u32 = 5;
 const PATIENCE: Duration = Duration::from_secs(30);
-/// A download that is still making progress by then goes on with a new request.
-const BODY_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Registry<'a> {
     agent: Agent,
@@ -66,7 +65,8 @@ impl<'a> Registry<'a> {
             .timeout_resolve(Some(PATIENCE))
             .timeout_connect(Some(PATIENCE))
             .timeout_recv_response(Some(PATIENCE))
-            .timeout_recv_body(Some(BODY_PATIENCE))
+            .timeout_per_read(Some(PATIENCE))
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .proxy(ureq::Proxy::try_from_env().filter(|_| !loopback))
             .tls_config(TlsConfig::builder().root_certs(authorities(&image.registry, options)).build())
             .build()
@@ -110,7 +110,10 @@ impl<'a> Registry<'a> {
                         |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
                     match response.status().as_u16() {
                         200..300 => return Ok(response),
-                        401 if !std::mem::replace(&mut logged_in, true) => {
+                        // A host that we were merely sent on to does not get to ask for the password.
+                        401 if response.get_uri().to_string().starts_with(&self.base)
+                            && !std::mem::replace(&mut logged_in, true) =>
+                        {
                             let secure = self.base.starts_with("https");
                             *self.authorization.lock() = Some(login::answer(
                                 &self.agent,

@@ -154,9 +154,9 @@ impl Vsock {
 
     /// Moves packets both ways.
     pub fn turn(&mut self, memory: &Memory, rx: &mut Queue, tx: &mut Queue) -> Result<Turn, Error> {
-        let more_from_guest = self.from_guest(memory, tx)?;
+        let more_from_guest = self.transmit(memory, tx)?;
         let before = self.counters.vsock_packets_in;
-        let more_to_guest = self.to_guest(memory, rx)?;
+        let more_to_guest = self.deliver(memory, rx)?;
         let mut interrupt = self.counters.vsock_packets_in != before && rx.needs_notification(memory)?;
         // The guest only frees what it gets back on this queue, so that can share a later interrupt.
         if interrupt || self.unannounced >= usize::from(tx.size() / 4) {
@@ -167,7 +167,7 @@ impl Vsock {
         Ok(Turn { interrupt, more: more_from_guest || more_to_guest })
     }
 
-    fn from_guest(&mut self, memory: &Memory, tx: &mut Queue) -> Result<bool, Error> {
+    fn transmit(&mut self, memory: &Memory, tx: &mut Queue) -> Result<bool, Error> {
         for _ in 0..BATCH {
             let Some(mut chain) = chain::pop_or_arm(tx, memory)? else { return Ok(false) };
             if let Some(header) = chain.readable.take_array().and_then(|bytes| Header::decode(&bytes, false)) {
@@ -210,7 +210,7 @@ impl Vsock {
         }
     }
 
-    fn to_guest(&mut self, memory: &Memory, rx: &mut Queue) -> Result<bool, Error> {
+    fn deliver(&mut self, memory: &Memory, rx: &mut Queue) -> Result<bool, Error> {
         let mut budget = BATCH;
         while budget > 0 && !(self.resets.is_empty() && self.waiting.is_empty()) {
             let Some(first) = chain::pop_or_arm(rx, memory)? else { return Ok(false) };
