@@ -7,11 +7,14 @@ use std::fs::{self, File};
 use std::io;
 
 use berth_protocol::table::budget_for;
+use nix::mount::{MsFlags, mount};
 use parking_lot::Mutex;
 
 use crate::root::{Memory, figure};
 
-const WORK: &str = "/sys/fs/cgroup/work";
+/// `work` is mounted over the root cgroup, so that programs find their limits where a container has them.
+const WORK: &str = "/sys/fs/cgroup";
+const MAX_TASKS: &str = "30000";
 const CONTROLLERS: &str = "+cpu +memory +pids";
 const SPARE: usize = 8;
 
@@ -54,7 +57,9 @@ pub struct Cgroups {
 impl Cgroups {
     pub fn new(memory: Memory) -> io::Result<Self> {
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", CONTROLLERS)?;
-        fs::create_dir(WORK)?;
+        fs::create_dir("/sys/fs/cgroup/work")?;
+        mount(Some("/sys/fs/cgroup/work"), WORK, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+        fs::write(format!("{WORK}/pids.max"), MAX_TASKS)?;
         fs::write(format!("{WORK}/cgroup.subtree_control"), CONTROLLERS)?;
         let limit = memory.available.saturating_sub(budget_for(memory.total) + (8 << 20)).max(memory.available / 2);
         fs::write(format!("{WORK}/memory.max"), limit.to_string())?;

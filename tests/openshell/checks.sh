@@ -2,7 +2,7 @@
 
 create() { openshell sandbox create --detach --no-tty --policy policy.yaml --name "$@"; }
 inside() { openshell sandbox exec --no-tty -n "$1" -- bash -c "$2"; }
-has_phase() { openshell sandbox list | grep -Eq "^$1 .* $2"; }
+has_phase() { openshell sandbox list | grep -E "^$1 .*$2"; }
 is_gone() { ! openshell sandbox list | grep -q "^$1 "; }
 no_vm_runs() { [[ $(berth ps --json) == '[]' ]]; }
 vm_of() { basename home/sandboxes/"$1"-*; }
@@ -94,7 +94,7 @@ check_load() {
 
 check_idle() {
   openshell sandbox create --detach --tty --policy policy.yaml --name shell -- bash
-  { sleep 125; echo 'echo alive-$((6 * 7)) $TERM'; sleep 5; } | timeout 135 script -qec 'openshell sandbox connect shell' /dev/null >first || true
+  { sleep 125; echo 'echo alive-$((6 * 7)) $TERM'; sleep 12; } | timeout 135 script -qec 'openshell sandbox connect shell' /dev/null >first || true
   grep 'alive-42 xterm' first
   { sleep 8; echo exit; sleep 5; } | timeout 20 script -qec 'openshell sandbox connect shell' /dev/null >second || true
   grep alive-42 second
@@ -108,7 +108,7 @@ check_lifecycle() {
   openshell sandbox start main
   [[ $(inside main 'cat /sandbox/file') == kept ]]
   openshell workspace create --name other
-  openshell --workspace other sandbox create --no-keep --no-tty --policy policy.yaml --name main -- sh -c 'sleep 5; ls /sandbox/file 2>&1' | grep 'No such'
+  openshell --workspace other sandbox create --no-keep --no-tty --policy policy.yaml --name main -- sh -c 'sleep 5; ls /sandbox/file 2>&1 || true' | grep 'No such'
   only_one() { [[ $(ls home/sandboxes | grep -c ^main-) == 1 ]]; }
   within 60 only_one
 }
