@@ -58,6 +58,7 @@ fn bulk_data_survives_rekeying() {
     let (home, big) = (Home::with_sandbox(""), noise(scale(12, 64) << 20));
     configure(&home);
     assert!(ssh(&home, "-o RekeyLimit=1M s.berth cat").feed(&big).bytes == big);
+    assert!(ssh(&home, "-c aes128-ctr s.berth cat").feed(&big[..1 << 20]).bytes == big[..1 << 20]);
 }
 
 #[test]

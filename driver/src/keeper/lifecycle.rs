@@ -43,6 +43,8 @@ pub async fn run(boot: Boot, folder_lock: File, launcher: OwnedFd) -> Result {
     let (folder, new) = (Folder::new(&boot.home, boot.name.clone()), boot.new);
     let (keeper, _alive, listener) =
         take_over(folder.clone(), boot).inspect_err(|_| _ = new.then(|| folder.erase()))?;
+    // The launcher may not have closed its copy yet.
+    folder_lock.unlock()?;
     drop(folder_lock);
 
     let (signals, (child_ended, mut child_ends)) =

@@ -185,6 +185,10 @@ impl Folder {
     pub fn erase(&self) -> Result {
         let _ = fs::remove_file(self.file("spec.json"));
         let _ = fs::remove_file(ssh::known_hosts(&self.home, &self.name));
+        // Clients wait for whoever holds this file, so it goes last.
+        stored::entries(&self.path)
+            .filter(|(name, _)| name != "keeper.lock")
+            .for_each(|(_, path)| _ = fs::remove_file(path));
         match fs::remove_dir_all(&self.path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&self.path)(error)),
             _ => Ok(()),

@@ -27,6 +27,8 @@ use crate::virtio::vsock::{GUEST_CID, Vsock};
 use crate::virtio::{COMMON_FEATURES, QUEUE_SIZE};
 use crate::{During, Error, Launch, Memory, Share};
 
+/// Five-level paging only costs time, and QEMU 7.2 computes the wide AES instructions wrongly.
+const QEMU_CPU: &str = "max,la57=off,vaes=off";
 const QEMU_SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 /// The event for the device's own sockets; lower numbers are the queues' and the daemon's.
 const SOCKETS: u64 = 4;
@@ -49,7 +51,7 @@ pub fn spawn_qemu(
     let mut qemu = Program::new(QEMU);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
         .args(["-M", "microvm,acpi=off,rtc=off,memory-backend=ram", "-accel", "tcg,tb-size=256"])
-        .args(["-cpu", "max,la57=off", "-sandbox", QEMU_SANDBOX, "-global", "virtio-mmio.force-legacy=false"])
+        .args(["-cpu", QEMU_CPU, "-sandbox", QEMU_SANDBOX, "-global", "virtio-mmio.force-legacy=false"])
         .args(["-smp", &launch.vcpus.to_string(), "-m", &mib.to_string()])
         .args(["-object", &format!("memory-backend-memfd,id=ram,size={mib}M,share=on")])
         .args(["-kernel", &format!("/proc/self/fd/{}", pass(&launch.kernel))])

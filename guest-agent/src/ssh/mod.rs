@@ -75,8 +75,6 @@ pub async fn serve(
     config.keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&host_seed))];
     config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
     (config.auth_rejection_time, config.inactivity_timeout) = (Duration::ZERO, None);
-    // With AES-CTR and a MAC over the plain text, russh 0.67 fails on long packets.
-    config.preferred.mac = vec![russh::mac::HMAC_SHA256_ETM, russh::mac::HMAC_SHA512_ETM].into();
     // A client's key agent may offer many keys first.
     config.max_auth_attempts = 64;
     link.send(Message::Accepted).await.map_err(Refusal::other)?;
