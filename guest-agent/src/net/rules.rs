@@ -29,6 +29,9 @@ pub fn make_interface() -> io::Result<()> {
     // Nobody would answer, and asking again would wake an idle guest.
     std::fs::write("/proc/sys/net/ipv6/conf/default/router_solicitations", "0")?;
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    // The rules make the kernel track every connection, on loopback too, and a full table drops new ones.
+    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_max", "131072")?;
+    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_time_wait", "10")?;
     let up = |index: u32| [0, index, IFF_UP as u32, IFF_UP as u32].map(u32::to_ne_bytes).concat();
     let dummy = [text(libc::IFLA_IFNAME, "eth0"), nested(libc::IFLA_LINKINFO, &[text(libc::IFLA_INFO_KIND, "dummy")])];
     let mut messages =
