@@ -54,7 +54,9 @@ impl Gateway {
     fn supervisor_says(&self) -> String {
         let patience = nix::sys::time::TimeVal::new(200, 0);
         nix::sys::socket::setsockopt(&self.endpoint, nix::sys::socket::sockopt::ReceiveTimeout, &patience).unwrap();
-        std::io::BufRead::lines(std::io::BufReader::new(self.endpoint.accept().unwrap().0)).next().unwrap().unwrap()
+        let line = std::io::BufRead::lines(std::io::BufReader::new(self.endpoint.accept().unwrap().0)).next();
+        line.and_then(Result::ok)
+            .unwrap_or_else(|| panic!("{}", self.home.shell("berth events $(ls home/sandboxes)").ok()))
     }
 }
 

@@ -29,6 +29,8 @@ use crate::{During, Error, Launch, Memory, Share};
 
 /// Five-level paging only costs time, and QEMU 7.2 computes the wide AES instructions wrongly.
 const QEMU_CPU: &str = "max,la57=off,vaes=off";
+/// With a thread for each vCPU, a guest with several now and then panics under QEMU 7.2.
+const QEMU_ACCELERATOR: &str = "tcg,thread=single,tb-size=256";
 const QEMU_SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 /// The event for the device's own sockets; lower numbers are the queues' and the daemon's.
 const SOCKETS: u64 = 4;
@@ -50,7 +52,7 @@ pub fn spawn_qemu(
     let mib = launch.memory_bytes >> 20;
     let mut qemu = Program::new(QEMU);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
-        .args(["-M", "microvm,acpi=off,rtc=off,memory-backend=ram", "-accel", "tcg,tb-size=256"])
+        .args(["-M", "microvm,acpi=off,rtc=off,memory-backend=ram", "-accel", QEMU_ACCELERATOR])
         .args(["-cpu", QEMU_CPU, "-sandbox", QEMU_SANDBOX, "-global", "virtio-mmio.force-legacy=false"])
         .args(["-smp", &launch.vcpus.to_string(), "-m", &mib.to_string()])
         .args(["-object", &format!("memory-backend-memfd,id=ram,size={mib}M,share=on")])

@@ -26,7 +26,7 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
 pub use self::dns::RESOLVER;
-use self::queue::{Queue, Verdict};
+use self::queue::{Flow, Queue, Verdict};
 use crate::{Agent, channels};
 
 /// How long a dialled connection waits for the program's handshake, which never comes if that has given up.
@@ -35,7 +35,9 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 struct Pending {
     /// Held SYNs by packet id, which is also the dial's.
-    dials: HashMap<u32, (u16, SocketAddr)>,
+    dials: HashMap<u32, Flow>,
+    /// The latest that were approved. A second SYN of one may still be on its way through the queue.
+    approved: VecDeque<Flow>,
     /// Dialled channels that await their program. Those to one address are alike, so the order does not matter.
     dialled: HashMap<SocketAddr, VecDeque<oneshot::Sender<Fd>>>,
     queries: HashMap<u32, oneshot::Sender<Vec<u8>>>,
@@ -113,10 +115,12 @@ async fn hold(agent: &Agent) -> io::Error {
             Ok(syn) => syn,
             Err(error) => return error,
         };
-        let dials = &mut network.pending.lock().dials;
+        let Pending { dials, approved, .. } = &mut *network.pending.lock();
         match syn.flow {
             // A SYN that is sent again is already being decided.
-            Some(flow) if dials.values().any(|held| *held == flow) => network.queue.decide(syn.packet, Verdict::Ignore),
+            Some(flow) if dials.values().chain(&*approved).any(|held| *held == flow) => {
+                network.queue.decide(syn.packet, Verdict::Ignore)
+            }
             Some(flow) if dials.len() < MAX_PENDING_DIALS => {
                 dials.insert(syn.packet, flow);
                 agent.outbox.notify(Notice::Dial { dial: syn.packet, to: flow.1 });
@@ -131,7 +135,9 @@ pub async fn egress(agent: &Agent, link: &mut Link, dial: u32, to: SocketAddr) -
     let (network, (channel, program)) = (&agent.network, oneshot::channel());
     {
         let mut pending = network.pending.lock();
-        pending.dials.remove(&dial).ok_or_else(|| Refusal::other("no such connection is waiting"))?;
+        let flow = pending.dials.remove(&dial).ok_or_else(|| Refusal::other("no such connection is waiting"))?;
+        pending.approved.push_front(flow);
+        pending.approved.truncate(MAX_PENDING_DIALS);
         pending.dialled.entry(to).or_default().push_back(channel);
     }
     network.queue.decide(dial, Verdict::Connect);

@@ -11,11 +11,14 @@ use tokio::io::AsyncReadExt;
 use super::netlink::{self, attribute, message, number};
 use super::rules::{self, APPROVED};
 
+/// One attempt to connect: its ports and first sequence number, and its destination.
+pub type Flow = ([u8; 8], SocketAddr);
+
 #[derive(Debug, Clone, Copy)]
 pub struct Syn {
     pub packet: u32,
-    /// The source port and the destination; absent if the packet makes no sense.
-    pub flow: Option<(u16, SocketAddr)>,
+    /// Absent if the packet makes no sense.
+    pub flow: Option<Flow>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,11 +70,11 @@ impl Queue {
     }
 }
 
-fn flow(packet: &[u8]) -> Option<(u16, SocketAddr)> {
+fn flow(packet: &[u8]) -> Option<Flow> {
     let (address, header_len) = match packet.first()? {
         first @ 0x40..0x50 => (IpAddr::from(*packet.get(16..)?.first_chunk::<4>()?), usize::from(first & 15) * 4),
         _ => (IpAddr::from(*packet.get(24..)?.first_chunk::<16>()?), 40),
     };
-    let &[a, b, c, d] = packet.get(header_len..)?.first_chunk()?;
-    Some((u16::from_be_bytes([a, b]), SocketAddr::new(address, u16::from_be_bytes([c, d]))))
+    let start @ [_, _, c, d, ..] = *packet.get(header_len..)?.first_chunk::<8>()?;
+    Some((start, SocketAddr::new(address, u16::from_be_bytes([c, d]))))
 }
