@@ -8,6 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use berth::{Exec, ProcessEvent};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::harness::*;
 
@@ -52,6 +53,58 @@ fn ordinary_execs_beside_a_stream_survive_rude_clients() {
     }
     home.lists("channels -a s", json!({ "reason": "protocol_error", "closed_by": "client" }));
     assert_eq!(home.state(), "running");
+}
+
+/// Root in the guest borrows the agent's end of its own channel, which is the newest, and writes to it.
+const MEDDLER: &str = "import ctypes, os, socket, sys
+def borrow(fd):
+    try:
+        end = socket.socket(fileno=ctypes.CDLL(None).syscall(438, os.pidfd_open(1), int(fd), 0))
+        return end.family == socket.AF_VSOCK and end.getpeername()[1], end
+    except (OSError, ValueError): return 0, None
+frame = bytes.fromhex(input())
+end = max(map(borrow, os.listdir('/proc/1/fd')), key=lambda pair: pair[0])[1]
+end.send(frame); end.shutdown(socket.SHUT_WR); sys.exit(int(input()))";
+
+#[test]
+fn a_bad_frame_from_the_guest_closes_its_channel_and_nothing_else() {
+    let home = crate::debian::debian("");
+    let mut bystander = home.berth("exec -i s cat").start();
+    for (frame, why) in [
+        ("0509000001", "middle of a frame"),
+        ("05ffffff", "exceeds the limit"),
+        ("010200000900", "version 9"),
+        ("0401000078", "out of turn"),
+    ] {
+        bystander.send("fine\n");
+        assert_eq!(bystander.line(), "fine");
+        let mut client = home.berth(&format!("exec -i --id {frame} s python3 -c")).arg(MEDDLER).start();
+        let mut input = client.0.stdin.take().unwrap();
+        writeln!(input, "{frame}").unwrap();
+        client.finish().refused(&[why, "berth attach"]);
+        home.lists("channels -a s", json!({ "process": frame, "reason": "protocol_error", "closed_by": "guest" }));
+        assert_eq!(home.berth(&format!("attach -i s/{frame}")).feed(b"6\n").code, 6);
+    }
+    bystander.0.stdin.take();
+    assert_eq!(bystander.finish().code, 0);
+}
+
+#[test]
+fn a_resize_does_not_strand_input_that_waits_for_the_socket() {
+    let home = Home::with_sandbox("");
+    let (keeper, data) = (home.pid("keeper"), noise(500_000));
+    block_on(async {
+        let mut process = home.sandbox().spawn(Exec::new(["sh", "-c", "echo; wc -c"]).stdin()).await.unwrap();
+        process.next().await.unwrap();
+        let (mut input, remote) = (process.input(), process.remote());
+        signal(keeper, nix::sys::signal::SIGSTOP);
+        let writer = tokio::spawn(async move { input.write_all(&data).await.and(input.shutdown().await) });
+        tokio::task::yield_now().await;
+        remote.resize(berth::WindowSize { rows: 1, columns: 1 });
+        signal(keeper, nix::sys::signal::SIGCONT);
+        assert_eq!(process.output().await.unwrap().stdout, b"500000\n");
+        writer.await.unwrap().unwrap();
+    });
 }
 
 #[test]
@@ -120,7 +173,7 @@ fn thousands_of_channels_fit_and_one_more_is_refused() {
         };
         assert!(others.len() >= 1000 && refusal.to_string().contains("limit"), "{} then {refusal}", others.len());
         let mut input = first.input();
-        let (_, event) = tokio::join!(tokio::io::AsyncWriteExt::write_all(&mut input, b"hi"), first.next());
+        let (_, event) = tokio::join!(input.write_all(b"hi"), first.next());
         assert!(matches!(event, Ok(ProcessEvent::Output(..))));
         for channel in others {
             assert_eq!(channel.output().await.unwrap().stdout, b"hi");

@@ -13,7 +13,7 @@ use crate::ssh::configure;
 /// `cap_dac_override,cap_fowner=ep`, whose mask is the byte of a newline.
 const CAPABILITY: [u8; 20] = [1, 0, 0, 2, b'\n', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-fn debian(options: &str) -> Home {
+pub fn debian(options: &str) -> Home {
     let home = Home::new();
     private_network(&home);
     let tree = std::fs::read(std::env::var("BERTH_TEST_DEBIAN").expect("scripts/test sets BERTH_TEST_DEBIAN")).unwrap();
@@ -50,6 +50,12 @@ proxy = paramiko.ProxyCommand(paramiko.SSHConfig.from_path('ssh.conf').lookup('s
 client.connect('s.berth', username='berth', key_filename='home/ssh/id_ed25519', sock=proxy)
 _, out, err = client.exec_command('echo out; echo err >&2; exit 4')
 print(out.read(), err.read(), out.channel.recv_exit_status())
+_, out, _ = client.exec_command('trap "exit 9" USR1; echo; while :; do sleep 0.1; done')
+out.readline()
+request = paramiko.Message()
+request.add_byte(paramiko.common.cMSG_CHANNEL_REQUEST).add_int(out.channel.remote_chanid).add_string('signal').add_boolean(False).add_string('USR1')
+client.get_transport()._send_user_message(request)
+assert out.channel.recv_exit_status() == 9
 client.open_sftp().put('tree/hard', '/up')
 print(client.open_sftp().open('/up').read() == open('tree/hard', 'rb').read())
 

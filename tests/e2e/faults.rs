@@ -80,13 +80,13 @@ fn inject<'a>(home: &'a Home, fault: &str) -> (&'static str, Box<dyn FnOnce() + 
 fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
     let (home, neighbour) = (Home::new(), Home::with_sandbox("-m 128M"));
     home.cramp("home", "160M");
-    home.ok("create --name s --disk 32M -m 256M builtin");
-    home.guest("seq 20000 >/synced; sync").ok();
-    home.serve(7, "nc -ll -p 7 -e cat");
     let mut bystander = neighbour.berth("exec -i s cat").start();
     let mut random = fastrand::Rng::with_seed(std::env::var("BERTH_SEED").map_or(1, |seed| seed.parse().unwrap()));
     let (mut counts, mut slowest) = (BTreeMap::<_, u32>::new(), Duration::ZERO);
     for round in 0..scale(FAULTS.len(), 500) {
+        home.ok("create --name s --disk 32M -m 256M builtin");
+        home.guest("seq 20000 >/synced; sync").ok();
+        home.serve(7, "nc -ll -p 7 -e cat");
         let (fault, over) =
             (FAULTS.get(round).copied().unwrap_or(FAULTS[random.usize(..FAULTS.len())]), AtomicBool::new(false));
         let state = std::thread::scope(|scope| {
@@ -105,19 +105,13 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
         });
         if state == "crashed" {
             home.ok("start s");
-            home.serve(7, "nc -ll -p 7 -e cat");
         }
         assert!(home.ok("exec s cat /synced") == seq(20_000), "after {fault}");
-        // A full host disk gives the guest's file system write errors, which only a new boot clears.
-        if fault == "full host disk" {
-            home.shell("berth stop -t 1 s; berth start s").ok();
-            home.serve(7, "nc -ll -p 7 -e cat");
-        }
+        home.ok("rm -f s");
+        home.assert_nothing_left();
         bystander.send("fine\n");
         assert_eq!(bystander.line(), "fine");
         *counts.entry(fault).or_default() += 1;
     }
     println!("faults: {counts:?}; the listing was true after at most {slowest:?}");
-    home.ok("rm -f s");
-    home.assert_nothing_left();
 }

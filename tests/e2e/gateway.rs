@@ -1,15 +1,25 @@
 //! A gRPC client plays the gateway against the real `berth serve`, with a script as the supervisor.
 
+use std::collections::BTreeMap;
+use std::io::Write;
 use std::time::Duration;
 
+use berth::image::Digest;
 use nix::sys::signal::{SIGKILL, SIGTERM};
-use tonic::transport::Channel;
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
+use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::trace::v1::Span;
+use serde_json::json;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Code, Streaming};
 
 use self::proto::compute_driver_client::ComputeDriverClient;
 use self::proto::watch_event::Payload;
 use self::proto::*;
 use crate::harness::*;
+use crate::images::request_head;
+use crate::layers::{Layer, gzip, layout};
 
 mod proto {
     #![allow(clippy::large_enum_variant)]
@@ -39,7 +49,7 @@ impl Gateway {
     }
 
     async fn driver(&self, settings: &[(&str, &str)]) -> (Running, ComputeDriverClient<Channel>) {
-        let flags = "--bind-socket driver.sock --log-level info --openshell-endpoint http://127.0.0.1:17670 --state-dir state --default-image builtin \
+        let flags = "--bind-socket driver.sock --openshell-endpoint http://127.0.0.1:17670 --state-dir state --default-image builtin \
             --krun-log-level 1 --vcpus 1 --mem-mib 256 --overlay-disk-mib 64 --expected-peer-pid";
         let mut command = self.home.tool(self.home.path("drivers/openshell-driver-vm"));
         command
@@ -219,5 +229,118 @@ fn a_driver_killed_at_any_moment_leaves_no_orphan() {
             drop(driver);
             gateway.home.assert_nothing_left();
         }
+    });
+}
+
+#[test]
+fn the_supervisor_comes_from_its_image_and_a_delete_ends_a_pull() {
+    let (gateway, registry) = (Gateway::new(), std::net::TcpListener::bind("127.0.0.1:5000").unwrap());
+    let home = &gateway.home;
+    layout(home, "published", &[Layer::new().file("openshell-sandbox", SUPERVISOR).tar()], json!({}), gzip);
+    let config =
+        json!({ "os": "linux", "architecture": "amd64", "rootfs": { "diff_ids": [Digest::of(b"")] } }).to_string();
+    let blob = |bytes: &str, size| json!({ "digest": Digest::of(bytes.as_bytes()), "size": size });
+    let manifest = json!({ "config": blob(&config, config.len()), "layers": [blob("", 1 << 30)] }).to_string();
+    // Its one layer trickles for as long as anybody listens.
+    let registry = std::thread::spawn(move || {
+        for mut stream in registry.incoming().flatten() {
+            let (head, start) = (request_head(&stream), "HTTP/1.0 200 OK\r\n\r\n");
+            if head.contains(Digest::of(b"").hex()) {
+                while stream.write_all(start.as_bytes()).is_ok() {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                return;
+            }
+            let _ = write!(stream, "{start}{}", if head.contains("/manifests/") { &manifest } else { &config });
+        }
+    });
+    block_on(async {
+        let settings = [("BERTH_SUPERVISOR", ""), ("BERTH_SUPERVISOR_IMAGE", "oci:published")];
+        let (_driver, mut client) = gateway.driver(&settings).await;
+        let mut watch = client.watch_sandboxes(Nothing {}).await.unwrap().into_inner();
+        client.create_sandbox(request("a", |_| {})).await.unwrap();
+        until(&mut watch, "Running").await;
+        assert!(gateway.supervisor_says().starts_with("demo t0ken"));
+        let slow = request("b", |spec| spec.template.as_mut().unwrap().image = "127.0.0.1:5000/slow".into());
+        client.create_sandbox(slow).await.unwrap();
+        while !until(&mut watch, "PullingLayer").await.starts_with("Downloading") {}
+        for id in ["b", "a"] {
+            assert!(client.delete_sandbox(by_id(id)).await.unwrap().into_inner().deleted);
+        }
+        registry.join().unwrap();
+        eventually("the pull leaves nothing", || home.shell("ls -A home/images/tmp").ok().is_empty());
+    });
+    home.assert_nothing_left();
+}
+
+#[test]
+fn a_slow_watcher_gets_a_fresh_snapshot() {
+    let gateway = Gateway::new();
+    block_on(async {
+        let (_driver, mut client) =
+            gateway.driver(&[("BERTH_SUPERVISOR", "missing"), ("OPENSHELL_LOG_LEVEL", "error")]).await;
+        let socket = Endpoint::try_from(format!("unix://{}", gateway.home.path("driver.sock").display())).unwrap();
+        let mut slow = ComputeDriverClient::connect(socket.initial_stream_window_size(1024)).await.unwrap();
+        let mut watch = slow.watch_sandboxes(Nothing {}).await.unwrap().into_inner();
+        let ids: Vec<_> = (0..300).map(|number| format!("{number:03}")).collect();
+        for id in &ids {
+            client.create_sandbox(request(id, |_| {})).await.unwrap();
+        }
+        let mut truth = BTreeMap::new();
+        for [deleted, stopped] in ids.as_chunks().0 {
+            client.delete_sandbox(by_id(deleted)).await.unwrap();
+            client.stop_sandbox(by_id(stopped)).await.unwrap();
+            truth.insert(stopped.clone(), "ComputeStopped".to_owned());
+        }
+        // Changes enough that the watcher hears of none of the above in its turn.
+        for _ in 0..300 {
+            client.stop_sandbox(by_id("001")).await.unwrap();
+        }
+        let (mut view, mut scheduled) = (BTreeMap::new(), 0);
+        while view != truth {
+            match watch.message().await.unwrap().unwrap().payload.unwrap() {
+                Payload::Sandbox(OneSandbox { sandbox }) => {
+                    let sandbox = sandbox.unwrap();
+                    view.insert(sandbox.id, sandbox.status.unwrap().conditions.remove(0).reason);
+                }
+                Payload::Deleted(gone) => _ = view.remove(&gone.sandbox_id),
+                Payload::PlatformEvent(_) => scheduled += 1,
+            }
+        }
+        assert!(scheduled < ids.len(), "the watcher never fell behind");
+    });
+}
+
+struct Collector(tokio::sync::mpsc::UnboundedSender<Span>);
+
+#[tonic::async_trait]
+impl TraceService for Collector {
+    async fn export(
+        &self,
+        request: tonic::Request<ExportTraceServiceRequest>,
+    ) -> Result<tonic::Response<ExportTraceServiceResponse>, tonic::Status> {
+        let scopes = request.into_inner().resource_spans.into_iter().flat_map(|resource| resource.scope_spans);
+        scopes.flat_map(|scope| scope.spans).for_each(|span| _ = self.0.send(span));
+        Ok(ExportTraceServiceResponse::default().into())
+    }
+}
+
+#[test]
+fn spans_join_the_gateways_trace_and_are_sent_before_the_end() {
+    let (gateway, trace, parent) = (Gateway::new(), "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331");
+    block_on(async {
+        let ((collector, mut spans), address) =
+            (tokio::sync::mpsc::unbounded_channel(), "127.0.0.1:4317".parse().unwrap());
+        let incoming = TcpIncoming::bind(address).unwrap();
+        tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(Collector(collector)), incoming));
+        let (driver, mut client) = gateway.driver(&[("OPENSHELL_OTLP_ENDPOINT", "http://127.0.0.1:4317")]).await;
+        let mut list = tonic::Request::new(Nothing {});
+        list.metadata_mut().insert("traceparent", format!("00-{trace}-{parent}-01").parse().unwrap());
+        client.list_sandboxes(list).await.unwrap();
+        driver.signal(SIGTERM);
+        tokio::task::spawn_blocking(|| driver.finish().ok()).await.unwrap();
+        let span = spans.try_recv().unwrap();
+        assert_eq!([hex::encode(span.trace_id), hex::encode(span.parent_span_id)], [trace, parent]);
+        assert!(span.name.ends_with("/ListSandboxes"));
     });
 }

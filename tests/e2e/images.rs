@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 
 use berth::image::Digest;
@@ -22,13 +22,25 @@ fn simple(home: &Home, name: &str, text: &str) {
     );
 }
 
-fn request_head(stream: impl Read) -> String {
+pub fn request_head(stream: impl Read) -> String {
     let mut reader = BufReader::new(stream);
     // Anything else is the attempt at TLS.
     if !reader.fill_buf().unwrap().starts_with(b"GET") {
         return String::new();
     }
     reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// An HTTP proxy for which `registry.test` is loopback.
+fn tunnel(client: TcpStream) -> std::io::Result<u64> {
+    let head: Vec<_> =
+        BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    assert!(head[0].starts_with("CONNECT registry.test:5000 "), "{head:?}");
+    let registry = TcpStream::connect("127.0.0.1:5000")?;
+    (&client).write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+    let pass =
+        |mut from: &TcpStream, mut to: &TcpStream| (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)).0;
+    std::thread::scope(|scope| (scope.spawn(|| pass(&client, &registry)), pass(&registry, &client)).1)
 }
 
 #[test]
@@ -111,7 +123,15 @@ fn a_real_registry_works_plain_and_with_tls_and_a_login() {
     home.shell("skopeo copy -q --format v2s2 --dest-tls-verify=false oci:app docker://127.0.0.1:5000/team/app:1").ok();
     home.ok("pull 127.0.0.1:5000/team/app:1");
     home.run("pull 127.0.0.1:5000/team/app:2").refused(&["app:2", "not found"]);
-    home.ok("prune -a");
+    let (proxy, far) = (TcpListener::bind("127.0.0.1:3128").unwrap(), "pull registry.test:5000/team/app:1");
+    std::thread::spawn(move || proxy.incoming().flatten().for_each(|client| _ = std::thread::spawn(|| tunnel(client))));
+    let through_proxy = |exceptions| {
+        let settings = [("HTTPS_PROXY", "http://127.0.0.1:3128"), ("BERTH_INSECURE_REGISTRIES", "registry.test:5000")];
+        home.ok("prune -a");
+        home.berth(far).envs(settings).env("NO_PROXY", exceptions).run()
+    };
+    through_proxy("other.test").ok();
+    through_proxy("registry.test").refused(&["registry.test", "proxy"]);
     let pull = "pull 127.0.0.1:5001/team/app:1";
     home.run(pull).refused(&["certificate", "certs.d"]);
     home.shell("mkdir -p .config/berth/certs.d; cp -r certs .config/berth/certs.d/127.0.0.1:5001").ok();
@@ -168,6 +188,32 @@ fn tokens_indexes_redirects_throttling_and_cuts_are_handled() {
         "#!/bin/sh\ncat >/dev/null; echo '{\"Username\": \"ann\", \"Secret\": \"secret\"}'",
     );
     assert_eq!(home.shell(&format!("chmod +x docker-cred*; PATH=$PATH:$PWD berth run {address}/app")).ok(), "mocked");
+}
+
+#[test]
+fn a_host_that_a_registry_redirects_to_is_given_no_password() {
+    let (home, (heard, heads)) = (Home::new(), std::sync::mpsc::channel());
+    let [registry, stranger] = ["127.0.0.1:0", "127.0.0.2:0"].map(|address| TcpListener::bind(address).unwrap());
+    let [address, elsewhere] = [&registry, &stranger].map(|listener| listener.local_addr().unwrap());
+    for (listener, status) in [
+        (registry, format!("307 Go\r\nLocation: http://{elsewhere}/moved")),
+        (stranger, format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{elsewhere}/token\"")),
+    ] {
+        let heard = heard.clone();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                heard.send(request_head(&stream).to_lowercase()).unwrap();
+                let _ = write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+            }
+        });
+    }
+    home.write(
+        ".docker/config.json",
+        json!({ "auths": { address.to_string(): { "auth": "YW5uOnNlY3JldA==" } } }).to_string(),
+    );
+    home.run(&format!("pull {address}/app")).refused(&["refused the login"]);
+    let heads: String = heads.try_iter().collect();
+    assert!(heads.contains("/moved") && !heads.contains("authorization"), "{heads}");
 }
 
 #[test]

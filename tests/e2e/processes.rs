@@ -90,6 +90,9 @@ fn results_outlast_the_vm_and_nothing_runs_twice() {
     eventually("the sandbox stops with its main process", || home.json("inspect m")["state"] == "stopped");
     let kept = home.run("attach m");
     assert!(kept.code == 6 && kept.out() == seq(50_000) && kept.err == "err\n");
+
+    home.shell("berth run --name loud builtin head -c 40000000 /dev/zero >/dev/null").ok();
+    assert!((8 << 20..17 << 20).contains(&home.run("logs loud").bytes.len()));
 }
 
 #[test]

@@ -54,6 +54,17 @@ fn keys_are_checked_both_ways() {
 }
 
 #[test]
+fn the_installed_configuration_keeps_the_users_own() {
+    let home = Home::with_sandbox("");
+    let own = "Host other\r\n  Port 2222\r\n";
+    home.write(".ssh/config", own);
+    home.shell("berth ssh-config --install; berth ssh-config --install").ok();
+    assert_eq!(home.shell("cat .ssh/config").ok(), format!("Include berth.conf\n\n{own}"));
+    // OpenSSH finds `~` by the account, and so would not look in this home.
+    assert_eq!(home.shell("ssh -F .ssh/berth.conf s.berth hostname").ok(), "s\n");
+}
+
+#[test]
 fn bulk_data_survives_rekeying() {
     let (home, big) = (Home::with_sandbox(""), noise(scale(12, 64) << 20));
     configure(&home);

@@ -73,6 +73,26 @@ fn damaged_input_panics_no_parser() {
     }
 }
 
+fn import(layer: &[u8], max_bytes: u64) -> Result<(), berth::image::Error> {
+    berth::image::layers::Builder::new(&tempfile::tempfile().unwrap(), max_bytes).add(layer)
+}
+
+#[test]
+fn folders_that_a_path_only_implies_count_against_the_limit() {
+    let layer = tar(&[(&"d/".repeat(49), Directory, "")]);
+    assert!(matches!(import(&layer, 100 << 10), Err(berth::image::Error::TooLarge(_))));
+    import(&layer, 300 << 10).unwrap();
+}
+
+#[test]
+fn a_layer_that_only_makes_work_is_refused() {
+    // Each opaque whiteout looks at every name in its folder.
+    let names: Vec<_> = (0..10_001).map(|number| format!("d/{number}")).collect();
+    let files = names.iter().map(|name| (name.as_str(), Regular, ""));
+    let entries: Vec<_> = files.chain([("d/.wh..wh..opq", Regular, "")].repeat(10_001)).collect();
+    assert!(matches!(import(&tar(&entries), 1 << 30), Err(berth::image::Error::TooManyEntries)));
+}
+
 #[test]
 fn a_guest_does_not_choose_the_name_of_what_is_copied_out() {
     let (folder, stream) = (tempfile::tempdir().unwrap(), tar(&[(".profile", Regular, "")]));
