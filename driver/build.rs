@@ -33,7 +33,13 @@ fn build_agent(out: &Path) -> Result<PathBuf, Box<dyn std::error::Error>> {
     // A folder of its own, so that the two cargos cannot deadlock, and one that a build and a lint share.
     let folder = out.ancestors().nth(3).ok_or("OUT_DIR is too shallow")?.join("guest-agent");
     let profile = env::var("PROFILE")?;
-    let status = Command::new(env::var("CARGO")?)
+    let mut cargo = Command::new(env::var("CARGO")?);
+    // What describes this build script would make the agent's dependencies rebuild whenever it differs.
+    let ours = |name: &String| {
+        ["OUT_DIR", "CARGO_PKG_", "CARGO_MANIFEST_", "CARGO_CFG_"].iter().any(|it| name.starts_with(it))
+    };
+    env::vars_os().flat_map(|(name, _)| name.into_string()).filter(ours).for_each(|name| _ = cargo.env_remove(name));
+    let status = cargo
         .args(["build", "--locked", "--package", "berth-agent", "--target", TARGET])
         .args((profile == "release").then_some("--release"))
         .arg("--target-dir")

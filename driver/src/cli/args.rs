@@ -54,7 +54,9 @@ macro_rules! example {
     };
 }
 
+// Deferred, so that a start builds the options of one command only.
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Boot a sandbox, run a command as its main process, and stop when that exits
     #[command(after_help = example!("run -v .:/src -w /src python:3.12 python main.py"))]

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use nix::errno::Errno;
 use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
 
@@ -125,9 +126,10 @@ impl<'m> Spans<'m> {
         let (fd, vectors) = (source.as_raw_fd(), self.vectors());
         let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
         // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`, and no Rust reference covers it.
-        checked(unsafe {
+        let count = Errno::result(unsafe {
             offset.map_or_else(|| libc::readv(fd, first, count), |at| libc::preadv(fd, first, count, at as i64))
-        })
+        })?;
+        Ok(count as usize)
     }
 
     /// One write straight from guest memory.
@@ -135,9 +137,10 @@ impl<'m> Spans<'m> {
         let (fd, vectors) = (sink.as_raw_fd(), self.vectors());
         let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
         // SAFETY: each vector is a slice of guest memory that stays mapped for `'m`.
-        checked(unsafe {
+        let count = Errno::result(unsafe {
             offset.map_or_else(|| libc::writev(fd, first, count), |at| libc::pwritev(fd, first, count, at as i64))
-        })
+        })?;
+        Ok(count as usize)
     }
 
     fn vectors(&self) -> Vec<libc::iovec> {
@@ -147,8 +150,4 @@ impl<'m> Spans<'m> {
         };
         self.slices.iter().take(libc::UIO_MAXIOV as usize).map(vector).collect()
     }
-}
-
-fn checked(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
