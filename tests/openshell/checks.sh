@@ -113,6 +113,18 @@ check_lifecycle() {
   within 60 only_one
 }
 
+check_pull() {
+  # A registry that takes connections, and never answers.
+  python3 -c 'import signal, socket; listener = socket.create_server(("127.0.0.1", 5001)); held = listener.accept(); open("asked", "w"); signal.pause()' &
+  trap 'kill $(jobs -p)' EXIT
+  within 10 eval 'ss -Hltn sport 5001 | grep .'
+  create pulling --from 127.0.0.1:5001/slow:1 -- true &
+  within 60 test -e asked
+  timeout 20 openshell sandbox delete pulling
+  within 20 is_gone pulling
+  [[ $(ls home/sandboxes) != *pulling* ]]
+}
+
 check_restart() {
   create halted -- sleep infinity && openshell sandbox stop halted &&
     kill "$gateway" && { wait "$gateway"; start_gateway; } &&
@@ -122,5 +134,11 @@ check_restart() {
 # An attached driver and its sandboxes are the operator's to stop.
 check_orphans() {
   [[ $mode == attached ]] && return
-  kill -KILL "$gateway" && within 15 no_vm_runs && [[ ! -e state/run/compute-driver.sock ]]
+  no_driver_runs() { ! grep -qs -- "--bind-socket.$work/" /proc/[0-9]*/cmdline; }
+  for signal in TERM KILL; do
+    [[ $signal == TERM ]] || { start_gateway && within 180 has_phase main Ready; } || return
+    ! no_vm_runs && ! no_driver_runs && kill -$signal "$gateway" || return
+    within 15 eval 'no_vm_runs && no_driver_runs' || return
+    wait "$gateway" || true
+  done
 }

@@ -64,10 +64,21 @@ class Echo(web.BaseHTTPRequestHandler):
 web.HTTPServer(("127.0.0.1", int(sys.argv[1])), Echo).serve_forever()' $port &
   done
   if [[ $mode == attached ]]; then
-    berth serve --bind-socket driver.sock --allow-same-uid-peer --openshell-endpoint https://127.0.0.1:17670 \
+    publish_supervisor
+    BERTH_SUPERVISOR='' BERTH_SUPERVISOR_IMAGE=127.0.0.1:5000/supervisor:1 berth serve --bind-socket driver.sock --allow-same-uid-peer --openshell-endpoint https://127.0.0.1:17670 \
       --state-dir state --default-image debian:local --vcpus 1 --mem-mib 1024 \
       --guest-tls-ca pki/ca.crt --guest-tls-cert pki/client/tls.crt --guest-tls-key pki/client/tls.key &
   fi
+}
+
+publish_supervisor() {
+  echo "{version: 0.1, storage: {filesystem: {rootdirectory: $work/registry}}, http: {addr: '127.0.0.1:5000'}}" >registry.yaml
+  docker-registry serve registry.yaml &
+  umoci init --layout supervisor
+  umoci new --image supervisor:1
+  umoci insert --image supervisor:1 "$BERTH_SUPERVISOR" /openshell-sandbox
+  within 30 curl -s 127.0.0.1:5000
+  skopeo copy -q --dest-tls-verify=false oci:supervisor:1 docker://127.0.0.1:5000/supervisor:1
 }
 
 # Waits for what happens by itself: within SECONDS COMMAND...
