@@ -5,6 +5,8 @@ mod gateway;
 
 use std::process::ExitCode;
 
+const STARTING_COMMANDS: [&str; 5] = ["run", "create", "start", "restore", "fork"];
+
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     match &arguments[..] {
@@ -14,6 +16,11 @@ fn main() -> ExitCode {
         },
         [program, flags @ ..] if std::path::Path::new(program).ends_with(gateway::DRIVER_NAME) => {
             cli::main([&["berth".into(), "serve".into()], flags].concat())
+        }
+        [_, command, ..] if STARTING_COMMANDS.iter().any(|starting| command == starting) => {
+            // SAFETY: as above.
+            unsafe { berth::keeper::stand_by() };
+            cli::main(arguments)
         }
         _ => cli::main(arguments),
     }

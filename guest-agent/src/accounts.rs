@@ -8,7 +8,8 @@ use berth_protocol::accounts::{self, User};
 
 /// An account file's text; empty if there is none.
 pub fn read(path: &str) -> String {
-    let mut bytes = Vec::new();
+    // Room for a usual file, so that one read takes it.
+    let mut bytes = Vec::with_capacity(8 << 10);
     // A FIFO in its place must not stop the agent.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     let _ = file.and_then(|file| file.take(16 << 20).read_to_end(&mut bytes));

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use berth_protocol::table::budget_for;
 use nix::mount::{MsFlags, mount};
@@ -22,6 +23,9 @@ const SPARE: usize = 8;
 pub struct Cgroup {
     path: String,
     pub folder: File,
+    /// Kept open, because both are read after every process.
+    events: File,
+    memory_events: File,
     killed: std::sync::atomic::AtomicBool,
 }
 
@@ -32,12 +36,17 @@ impl Cgroup {
     }
 
     pub fn met_oom(&self) -> bool {
-        read(&self.path, "memory.events", "oom_kill") > 0
+        read_again(&self.memory_events, "oom_kill") > 0
     }
 }
 
-fn read(path: &str, file: &str, key: &str) -> u64 {
-    fs::read_to_string(format!("{path}/{file}")).ok().and_then(|table| figure(&table, key)).unwrap_or(0)
+fn read_again(file: &File, key: &str) -> u64 {
+    let mut table = [0; 512];
+    file.read_at(&mut table, 0).ok().and_then(|len| figure(str::from_utf8(&table[..len]).ok()?, key)).unwrap_or(0)
+}
+
+fn read(file: &str, key: &str) -> u64 {
+    File::open(format!("{WORK}/{file}")).map_or(0, |file| read_again(&file, key))
 }
 
 #[derive(Debug, Default)]
@@ -78,14 +87,16 @@ impl Cgroups {
         let path = format!("{WORK}/{}", pool.made);
         fs::create_dir(&path)?;
         fs::write(format!("{path}/pids.max"), self.max_tasks.to_string())?;
-        Ok(Cgroup { folder: File::open(&path)?, path, killed: false.into() })
+        let open = |name| File::open(format!("{path}/{name}"));
+        let (folder, events, memory_events) = (open(".")?, open("cgroup.events")?, open("memory.events")?);
+        Ok(Cgroup { folder, events, memory_events, path, killed: false.into() })
     }
 
     pub fn release(&self, cgroup: Cgroup) {
         let mut pool = self.pool.lock();
         // Some kernels kill whatever is cloned into a cgroup that was once killed.
         let fresh = !cgroup.killed.load(std::sync::atomic::Ordering::Relaxed) && !cgroup.met_oom();
-        if fresh && pool.spare.len() < SPARE && read(&cgroup.path, "cgroup.events", "populated") == 0 {
+        if fresh && pool.spare.len() < SPARE && read_again(&cgroup.events, "populated") == 0 {
             pool.spare.push(cgroup);
         } else {
             pool.lingering.push_back(cgroup.path);
@@ -98,7 +109,7 @@ impl Cgroups {
 }
 
 pub fn any_alive() -> bool {
-    read(WORK, "cgroup.events", "populated") != 0
+    read("cgroup.events", "populated") != 0
 }
 
 pub fn kill_all() {
@@ -110,5 +121,5 @@ pub fn freeze_all(frozen: bool) -> io::Result<()> {
 }
 
 pub fn cpu_micros() -> u64 {
-    read(WORK, "cpu.stat", "usage_usec")
+    read("cpu.stat", "usage_usec")
 }

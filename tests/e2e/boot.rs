@@ -1,7 +1,7 @@
 //! The main job, on either engine, and the ways in which a boot can fail.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 
 use crate::harness::*;
@@ -63,6 +63,24 @@ fn an_ordinary_user_gets_ssh_and_a_disk_that_lasts() {
         .run();
     assert_eq!(ran.ok(), "s\nuser\n3\ns\ns\nkept\n65534\n0\ns\n");
     home.assert_nothing_left();
+}
+
+#[test]
+fn the_vmm_inherits_nothing_of_the_clients_environment() {
+    let (home, secret) = (Home::new(), "a secret of the host's");
+    home.berth("create --name s -m 128M builtin").env("TOKEN", secret).run().ok();
+    let read = |file| fs::read_to_string(format!("/proc/{}/{file}", home.pid("vmm"))).unwrap();
+    assert!(read("cmdline").starts_with("berth __keeper"));
+    let memory = fs::File::open(format!("/proc/{}/mem", home.pid("vmm"))).unwrap();
+    let maps = read("maps");
+    let areas: Vec<_> = maps.lines().filter(|line| line.ends_with("[stack]") || line.ends_with("[heap]")).collect();
+    assert_eq!(areas.len(), 2);
+    for area in areas {
+        let bound = |index| u64::from_str_radix(area.split(['-', ' ']).nth(index).unwrap(), 16).unwrap();
+        let mut bytes = vec![0; (bound(1) - bound(0)) as usize];
+        memory.read_exact_at(&mut bytes, bound(0)).unwrap();
+        assert!(!String::from_utf8_lossy(&bytes).contains(secret), "{area}");
+    }
 }
 
 #[test]

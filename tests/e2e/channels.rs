@@ -198,9 +198,10 @@ pub fn footprint(home: &Home) -> [[u64; 3]; 3] {
 #[track_caller]
 pub fn assert_no_leak(before: [[u64; 3]; 3], after: [[u64; 3]; 3]) {
     println!("descriptors, threads and KiB of keeper, vmm and agent: {before:?}, then {after:?}");
-    // The agent keeps up to eight spare cgroups, and the history of 4,096 processes takes a few MiB.
+    // The agent keeps up to eight spare cgroups, with three descriptors each, and the history of 4,096 processes
+    // takes a few MiB.
     let within = |(before, after): ([u64; 3], [u64; 3])| {
-        after[0] <= before[0] + 8 && after[1] == before[1] && after[2] < before[2] + 12_000
+        after[0] <= before[0] + 24 && after[1] == before[1] && after[2] < before[2] + 12_000
     };
     assert!(before.into_iter().zip(after).all(within), "{before:?}, then {after:?}");
 }

@@ -12,6 +12,7 @@ mod lifecycle;
 mod machine;
 mod processes;
 mod snapshot;
+mod standby;
 mod streams;
 mod template;
 
@@ -32,6 +33,7 @@ use nix::unistd::{ForkResult, dup, dup2_stdin, dup2_stdout, fork, setsid};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
+pub use self::standby::stand_by;
 use crate::sandbox::folder::Folder;
 use crate::sandbox::info::Status;
 use crate::sandbox::launch::Boot;
@@ -179,9 +181,12 @@ fn signals() -> SigSet {
 /// It forks, so the process must have one thread and must own no descriptor above 2.
 pub unsafe fn main(argument: &str) -> ExitCode {
     // SAFETY: the caller promises both.
-    let Ok((lock, launcher)) = (unsafe { detach() }) else { return ExitCode::FAILURE };
+    unsafe { detach() }.map_or(ExitCode::FAILURE, |(lock, launcher)| keep(argument, lock, launcher))
+}
+
+fn keep(boot: &str, lock: File, launcher: OwnedFd) -> ExitCode {
     let run = || {
-        let boot = serde_json::from_str(argument).map_err(std::io::Error::from)?;
+        let boot = serde_json::from_str(boot).map_err(std::io::Error::from)?;
         // Looking for events often keeps a short exec from waiting behind a bulk stream.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().event_interval(7).build()?;
         let result = runtime.block_on(lifecycle::run(boot, lock, launcher.try_clone()?));
@@ -195,7 +200,8 @@ pub unsafe fn main(argument: &str) -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Leaves behind the launcher's session, descriptors, signal settings, limits and umask.
+/// Leaves behind the launcher's session, descriptors, signal settings, limits and umask. Returns what standard
+/// input and output were.
 ///
 /// # Safety
 ///
@@ -217,8 +223,8 @@ unsafe fn detach() -> Result<(File, OwnedFd)> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let _ = nix::sys::prctl::set_name(c"berth-keeper");
     // `dup` would leave them open in QEMU.
-    let (lock, launcher) = (dup(std::io::stdin())?.try_clone()?, dup(std::io::stdout())?.try_clone()?);
+    let (input, output) = (dup(std::io::stdin())?.try_clone()?, dup(std::io::stdout())?.try_clone()?);
     let null = File::open("/dev/null")?;
     dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?;
-    Ok((lock.into(), launcher))
+    Ok((input.into(), output))
 }

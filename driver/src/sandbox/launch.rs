@@ -1,14 +1,17 @@
 //! Starts a keeper. The socket that it is born with is its first client's connection.
 
 use std::fs::File;
+use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
+use nix::unistd::Pid;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::call::{self, Call, Envelope};
@@ -49,6 +52,33 @@ pub fn plan(settings: &Settings, spec: &Spec, generation: u64) -> Result<Boot> {
     Ok(Boot { home, name, generation, engine, kernel, resolvers, snapshot: None, new: false })
 }
 
+/// The keeper that `keeper::stand_by` has forked, until a start takes it.
+pub static STANDBY: Mutex<Option<Standby>> = Mutex::new(None);
+
+pub struct Standby {
+    pub socket: UnixStream,
+    /// The keeper's parent, which exits at once.
+    pub child: Pid,
+}
+
+impl Standby {
+    fn wake(mut self, boot: &str, lock: &File, launcher: &UnixStream) -> io::Result<()> {
+        let _ = nix::sys::wait::waitpid(self.child, None);
+        berth_vmm::control::send(&self.socket, &(boot.len() as u64), &[lock.as_fd(), launcher.as_fd()])?;
+        self.socket.write_all(boot.as_bytes())
+    }
+}
+
+fn spawn_keeper(program: &Path, boot: &str, lock: File, launcher: UnixStream) -> io::Result<()> {
+    if STANDBY.lock().take().is_some_and(|standby| standby.wake(boot, &lock, &launcher).is_ok()) {
+        return Ok(());
+    }
+    let mut keeper = Command::new(program);
+    keeper.args([KEEPER_COMMAND, boot]).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    // It leaves a child behind and exits at once, so that the keeper is no child of ours.
+    keeper.stdin(lock).stdout(OwnedFd::from(launcher)).stderr(Stdio::null()).status().map(drop)
+}
+
 pub struct Launched {
     sandbox: Sandbox,
     link: Link,
@@ -68,11 +98,8 @@ pub async fn start(
     let (near, far) = UnixStream::pair()?;
     let (mut link, has_main) = (Link::new(Fd::new(near)?), matches!(call, Call::Main { .. }));
     link.writer.part(Envelope { sandbox: spec.id.clone(), generation: boot.generation, call }.frame()?);
-    let mut keeper = Command::new(&settings.program);
-    keeper.arg(KEEPER_COMMAND).arg(serde_json::to_string(&boot).map_err(std::io::Error::from)?);
-    keeper.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    // It leaves a child behind and exits at once, so that the keeper is no child of ours.
-    if let Err(error) = keeper.stdin(lock).stdout(OwnedFd::from(far)).stderr(Stdio::null()).status() {
+    let orders = serde_json::to_string(&boot).map_err(io::Error::from)?;
+    if let Err(error) = spawn_keeper(&settings.program, &orders, lock, far) {
         boot.new.then(|| folder.erase());
         return invalid(format!(
             "cannot run {}: {error}; install berth, or name it in BERTH_PROGRAM",
