@@ -8,9 +8,11 @@ use std::process::ExitCode;
 const STARTING_COMMANDS: [&str; 5] = ["run", "create", "start", "restore", "fork"];
 
 fn main() -> ExitCode {
+    // SAFETY: nothing has run yet, so there is one thread.
+    unsafe { berth_runtime::bulk::keep_freed_frames() };
     let arguments: Vec<_> = std::env::args_os().collect();
     match &arguments[..] {
-        // SAFETY: nothing has run yet, so there is one thread, and no value owns a descriptor.
+        // SAFETY: there is still one thread, and no value owns a descriptor.
         [_, command, boot] if command == berth::keeper::KEEPER_COMMAND => unsafe {
             berth::keeper::main(&boot.to_string_lossy())
         },

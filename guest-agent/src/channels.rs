@@ -19,6 +19,7 @@ use tokio::net::TcpStream;
 
 use crate::children::{Command, Terminal};
 use crate::processes::{self, Handle, Start};
+use crate::vsock_buffers::{self, Window};
 use crate::{Agent, HELPER, accounts, net, ssh};
 
 /// Frames are gathered up to this size before a write.
@@ -28,7 +29,7 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
     if !getpeername::<VsockAddr>(socket.as_fd().as_raw_fd()).is_ok_and(|peer| peer.cid() == vsock::VMADDR_CID_HOST) {
         return;
     }
-    let mut link = Link::new(socket);
+    let mut link = vsock_buffers::link(socket);
     let request = match link.next().await.and_then(|frame| Ok(frame.into_open()?)) {
         Ok(request) => request,
         Err(error) => return link.writer.part(error.blame(Side::Client)),
@@ -99,7 +100,8 @@ async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
 /// Accepts a byte-stream channel and joins it to `socket`.
 pub async fn stream(link: &mut Link, socket: Fd) {
     if link.send(Message::Accepted).await.is_ok() {
-        relay(socket, link, End::Guest, |_, _| {}).await;
+        let window = Window::of(link);
+        relay(socket, link, End::Guest, |_, frame| window.note(frame)).await;
     }
 }
 
@@ -114,20 +116,22 @@ async fn attach(
     if attached.terminal && matches!(view, View::Follow { from: Position::Natural, .. }) {
         process.redraw();
     }
+    let window = Window::of(link);
     let violation = tokio::select! {
         biased;
-        () = send(&process, reader, attached, &mut link.writer) => None,
-        violation = receive(&process, reader, &mut link.reader) => violation,
+        () = send(&process, reader, attached, &mut link.writer, &window) => None,
+        violation = receive(&process, reader, &mut link.reader, &window) => violation,
     };
     process.update(|process| process.detach(reader));
     violation.into_iter().for_each(|close| link.writer.part(close));
     Ok(process)
 }
 
-async fn send(process: &Handle, reader: ReaderId, attached: Attached, writer: &mut FrameWriter) {
+async fn send(process: &Handle, reader: ReaderId, attached: Attached, writer: &mut FrameWriter, window: &Window) {
     let mut next = Some(Frame::from(Message::Attached(attached)));
     while let Some(frame) = next {
         let last = matches!(frame, Frame::Close(_) | Frame::Message(Message::Exited(_)));
+        window.note(&frame);
         if writer.queue(frame).is_err() {
             return;
         }
@@ -144,9 +148,9 @@ async fn send(process: &Handle, reader: ReaderId, attached: Attached, writer: &m
 }
 
 /// Never waits for the process, so a resize is not stuck behind input. Returns what to tell a client that broke the rules.
-async fn receive(process: &Handle, reader: ReaderId, frames: &mut FrameReader) -> Option<Close> {
+async fn receive(process: &Handle, reader: ReaderId, frames: &mut FrameReader, window: &Window) -> Option<Close> {
     loop {
-        match frames.next().await.ok()? {
+        match frames.next().await.inspect(|frame| window.note(frame)).ok()? {
             Frame::Input(data) => {
                 if let Err(error) = process.update(|process| process.receive_input(reader, data))? {
                     return Some(Close::violation(Side::Client, error));

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use vsock::{VMADDR_CID_HOST, VsockStream};
 
-use crate::{Agent, cgroup, processes, root, setup};
+use crate::{Agent, cgroup, processes, root, setup, vsock_buffers};
 
 /// More than all the processes, dials, queries and SSH channels that can have news for a stalled keeper.
 const BACKLOG: usize = 64 << 10;
@@ -46,7 +46,7 @@ pub async fn run(agent: &Arc<Agent>) -> anyhow::Error {
 
 async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
     let Link { mut reader, mut writer } =
-        Link::new(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
+        vsock_buffers::link(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
     let (keeper, queue) = mpsc::channel(BACKLOG);
     *agent.outbox.0.lock() = Some(keeper.clone());
     writer.queue(Frame::open(&Hello { processes: agent.processes.reports() }))?;

@@ -14,6 +14,7 @@ mod root;
 mod setup;
 mod spawn;
 mod ssh;
+mod vsock_buffers;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -44,6 +45,8 @@ pub struct Agent {
 
 fn main() -> ExitCode {
     if std::process::id() == 1 {
+        // SAFETY: nothing has run yet, so there is one thread.
+        unsafe { berth_runtime::bulk::keep_freed_frames() };
         let Err(error) = runtime().and_then(|runtime| runtime.block_on(init()));
         // Unlike the console, the kernel's log is written out before the call returns.
         let _ = std::fs::write("/dev/kmsg", format!("<0>berth-agent: {error:#}\n"));

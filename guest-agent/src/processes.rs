@@ -8,9 +8,9 @@ use berth_protocol::control::{Notice, ProcessReport};
 use berth_protocol::message::{Attached, PerStream, ProcessId, Refusal, Stream, View, WindowSize};
 use berth_protocol::process::{NextInput, Process, ReaderId};
 use berth_protocol::table::{KEPT_PER_STREAM, Key, Table, budget_for};
+use berth_runtime::bulk::Bulk;
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
-use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
@@ -18,8 +18,11 @@ use tokio::sync::Notify;
 use crate::Agent;
 use crate::children::{self, Child, Command};
 
-/// A pipe that has been found full is grown to this, so that a bulk stream needs fewer turns.
-const BULK_PIPE: i32 = 256 << 10;
+/// The pipes of bulk streams. What waits in one is charged to its writer, which for input is the agent.
+const OUTPUT_PIPE: i32 = 1 << 20;
+const INPUT_PIPE: i32 = 256 << 10;
+/// A stream mostly ends because its process is exiting. If the exit follows within this, it alone tells the clients.
+const EXIT_FOLLOWS: Duration = Duration::from_millis(20);
 
 /// What the table, which has no I/O, cannot hold of a process.
 struct Live {
@@ -241,7 +244,7 @@ impl Handle {
 
     /// Goes on after the exit, for what a background child still writes.
     async fn read(&self, stream: Stream) {
-        let (mut chunks, mut grown) = (Chunks::default(), false);
+        let (mut chunks, bulk) = (Chunks::default(), Bulk::default());
         loop {
             let changed = self.live.changed.notified();
             let Some(source) = self.live.outputs.lock()[stream].clone() else { break };
@@ -253,9 +256,7 @@ impl Handle {
                 biased;
                 chunk = chunks.read(&source) => match chunk {
                     Ok(chunk) if !chunk.is_empty() => {
-                        if chunk.len() >= 64 << 10 && !std::mem::replace(&mut grown, true) {
-                            let _ = fcntl(&source, FcntlArg::F_SETPIPE_SZ(BULK_PIPE));
-                        }
+                        bulk.grow_pipe(chunk.len(), &source, OUTPUT_PIPE);
                         self.append(stream, chunk);
                     }
                     _ => break,
@@ -267,17 +268,18 @@ impl Handle {
         if self.live.terminal && stream == Stream::Stdout {
             self.until(|process| process.exit().or(self.live.outputs.lock().stdout.is_none().then(Default::default)))
                 .await;
+        } else {
+            self.live.outputs.lock()[stream] = None;
+            let _ = tokio::time::timeout(EXIT_FOLLOWS, self.until(|process| process.exit())).await;
         }
         self.close_output(stream);
     }
 
     async fn write(&self, stdin: Option<Fd>) {
         let Some(mut stdin) = stdin else { return };
-        let mut grown = false;
+        let bulk = Bulk::default();
         while let Some(NextInput::Write(data)) = self.until(Process::next_input).await {
-            if data.len() >= 64 << 10 && !std::mem::replace(&mut grown, true) {
-                let _ = fcntl(&stdin, FcntlArg::F_SETPIPE_SZ(BULK_PIPE));
-            }
+            bulk.grow_pipe(data.len(), &stdin, INPUT_PIPE);
             let written = tokio::select! {
                 biased;
                 written = stdin.write_all(&data) => written.is_ok(),

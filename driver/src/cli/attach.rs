@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth::{Berth, Input, Process, ProcessEvent, ProcessId, Remote, Sandbox, Stream, View};
+use berth_protocol::frame::{HEADER_LEN, MAX_DATA};
+use berth_runtime::bulk::Bulk;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
@@ -22,6 +24,8 @@ use super::{FAILED, notice};
 
 /// How long an earlier signal may still take to be confirmed when another arrives.
 const CONFIRMATION: Duration = Duration::from_secs(1);
+/// A pipe that carries a bulk stream to or from this program is grown to hold one frame.
+const BULK_PIPE: i32 = MAX_DATA as i32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -62,7 +66,7 @@ pub async fn follow_with(signals: Signals, mut process: Process, role: Role) -> 
         let (input, runtime, keys) = (process.input(), Handle::current(), raw.is_some().then(DetachKeys::default));
         std::thread::spawn(move || runtime.block_on(feed(input, has_terminal, keys)).map(|()| detach.send(())));
     }
-    let mut closed = Vec::new();
+    let (mut closed, bulk) = (Vec::new(), Bulk::default());
     loop {
         let event = tokio::select! {
             biased;
@@ -77,6 +81,7 @@ pub async fn follow_with(signals: Signals, mut process: Process, role: Role) -> 
         match event {
             ProcessEvent::Output(stream, data) if !closed.contains(&stream) => {
                 match if stream == Stream::Stdout {
+                    bulk.grow_pipe(data.len(), io::stdout(), BULK_PIPE);
                     write_all(io::stdout().as_fd(), &data)
                 } else {
                     write_all(io::stderr().as_fd(), &data)
@@ -124,8 +129,9 @@ fn write_all(fd: BorrowedFd<'_>, mut data: &[u8]) -> nix::Result<()> {
 
 /// Returns `Some` if the user asked to detach.
 async fn feed(mut input: Input, has_terminal: bool, mut keys: Option<DetachKeys>) -> Option<()> {
-    let (stdin, mut buffer) = (io::stdin(), vec![0; (128 << 10) - 4]);
+    let (stdin, mut buffer, bulk) = (io::stdin(), vec![0; MAX_DATA - HEADER_LEN], Bulk::default());
     while let Ok(count @ 1..) = patiently(stdin.as_fd(), PollFlags::POLLIN, || nix::unistd::read(&stdin, &mut buffer)) {
+        bulk.grow_pipe(count, &stdin, BULK_PIPE);
         let (typed, detach) = keys.as_mut().map(|keys| keys.filter(&buffer[..count])).unzip();
         input.write_all(typed.as_deref().unwrap_or(&buffer[..count])).await.and(input.flush().await).ok()?;
         if detach == Some(true) {

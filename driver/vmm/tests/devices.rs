@@ -8,6 +8,7 @@ use berth_vmm::virtio::block::Block;
 use berth_vmm::virtio::mock::{Driver, memory};
 use berth_vmm::virtio::vsock::Vsock;
 use berth_vmm::virtio::vsock::packet::*;
+use virtio_queue::QueueT;
 
 struct Guest<'m> {
     memory: &'m vm_memory::GuestMemoryMmap,
@@ -84,6 +85,33 @@ fn no_more_is_sent_than_the_guest_has_room_for_in_bytes_or_packets() {
     guest.host.write_all(&[0; 9000]).unwrap();
     let packets = guest.send(Header { op: CREDIT_UPDATE, window: 500, consumed: 4, ..Header::default() }, b"");
     assert_eq!(packets.iter().map(|(_, data)| data.len()).sum::<usize>(), 500);
+}
+
+#[test]
+fn sent_packets_are_announced_with_their_credit_even_to_a_guest_that_is_busy_receiving() {
+    let memory = memory(2);
+    let mut guest = Guest::connected(&memory, 4096);
+    // This guest never moves its event index, so after one interrupt it asks for none on the receive queue.
+    guest.rx.queue.set_event_idx(true);
+    let data = Header { op: DATA, window: 4096, ..Header::default() };
+    guest.send(data, &[0; 4096]);
+    let before = guest.device.counters().vsock_interrupts;
+    let answers = guest.send(data, &[0; 4096]);
+    assert_eq!((answers[0].0.op, guest.device.counters().vsock_interrupts), (CREDIT_UPDATE, before + 1));
+}
+
+#[test]
+fn what_a_full_socket_did_not_take_follows_when_it_has_room() {
+    let memory = memory(2);
+    let mut guest = Guest::connected(&memory, 4096);
+    (0..6).for_each(|_| _ = guest.send(Header { op: DATA, window: 4096, ..Header::default() }, &[1; 60_000]));
+    guest.host.set_nonblocking(true).unwrap();
+    let mut heard = Vec::new();
+    for _ in 0..6 {
+        let _ = guest.host.read_to_end(&mut heard);
+        guest.receive();
+    }
+    assert_eq!(heard.len(), 360_000);
 }
 
 #[test]

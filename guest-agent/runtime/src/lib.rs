@@ -2,6 +2,7 @@
 //! loop, the task supervisor, and file trees as tar.
 
 pub mod accept;
+pub mod bulk;
 pub mod copy;
 pub mod fd;
 pub mod link;

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::task::Poll;
 
 use berth_protocol::channel::{Close, CloseReason, Side};
-use berth_protocol::frame::{Frame, FrameError, MAX_DATA};
+use berth_protocol::frame::{Frame, FrameError, HEADER_LEN, MAX_DATA};
 use berth_protocol::message::{Message, Stream};
 use bytes::Bytes;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -38,7 +38,7 @@ impl Chunks {
         let mut chunk = Vec::with_capacity(self.size);
         let count = source.read_now(&mut chunk)?;
         // Frame and header together fill whole vsock packets.
-        self.size = (count * 4).clamp(SMALLEST_READ, MAX_DATA / 2 - 4);
+        self.size = (count * 4).clamp(SMALLEST_READ, MAX_DATA - HEADER_LEN);
         Ok(chunk)
     }
 }

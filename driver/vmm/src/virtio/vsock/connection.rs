@@ -13,8 +13,8 @@ use std::os::unix::net::UnixStream;
 use super::packet::*;
 use crate::virtio::chain::Spans;
 
-/// Our buffer. Linux sends no more than its own buffer's size, which is this much by default.
-const WINDOW: u32 = 256 << 10;
+/// Our buffer. Linux sends no more than its own buffer's size, which the agent raises to this for a bulk stream.
+const WINDOW: u32 = 512 << 10;
 /// Linux charges each queued packet against the buffer, and resets a connection with too many small ones.
 const PACKET_COST: u32 = 1024;
 
@@ -33,6 +33,8 @@ pub struct Connection {
     pub socket: UnixStream,
     /// Whether it waits for a turn on the receive queue.
     pub queued: bool,
+    /// Whether it is woken when the socket takes more.
+    pub watches_room: bool,
     ports: Ports,
     phase: Phase,
     readable: bool,
@@ -61,6 +63,7 @@ impl Connection {
         Self {
             socket,
             queued: false,
+            watches_room: false,
             ports,
             phase: Phase::Greeting(greeting),
             readable: false,
@@ -78,6 +81,10 @@ impl Connection {
             consumed_told: 0,
             credit_requested: false,
         }
+    }
+
+    pub fn needs_room(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     pub fn is_finished(&self) -> bool {

@@ -124,9 +124,7 @@ impl Vsock {
     }
 
     fn add(&mut self, ports: Ports, connection: Connection) {
-        let interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
-        let event = EpollEvent::new(interest, u64::from(ports.host) << 32 | u64::from(ports.guest));
-        let socket = &connection.socket;
+        let (socket, event) = (&connection.socket, interest(ports, EpollFlags::empty()));
         if fcntl(socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).is_ok() && self.epoll.add(socket, event).is_ok() {
             self.connections.insert(ports, connection);
             self.review(ports);
@@ -157,9 +155,11 @@ impl Vsock {
         let more_from_guest = self.transmit(memory, tx)?;
         let before = self.counters.vsock_packets_in;
         let more_to_guest = self.deliver(memory, rx)?;
-        let mut interrupt = self.counters.vsock_packets_in != before && rx.needs_notification(memory)?;
-        // The guest only frees what it gets back on this queue, so that can share a later interrupt.
-        if interrupt || self.unannounced >= usize::from(tx.size() / 4) {
+        let delivered = self.counters.vsock_packets_in != before;
+        let mut interrupt = delivered && rx.needs_notification(memory)?;
+        // The guest only frees what it gets back on this queue, so that can wait for the next packet to it. It cannot
+        // wait longer: that packet may bring credit, and Linux wakes no writer whose old packets are not yet freed.
+        if delivered || self.unannounced >= usize::from(tx.size() / 4) {
             interrupt |= tx.needs_notification(memory)?;
             self.unannounced = 0;
         }
@@ -202,6 +202,11 @@ impl Vsock {
     /// Drops a connection that is over, and lines one up that has something for the guest.
     fn review(&mut self, ports: Ports) {
         let Some(connection) = self.connections.get_mut(&ports) else { return };
+        // Watching for room from the start would wake this thread each time that the keeper reads.
+        if connection.needs_room() && !connection.watches_room {
+            let mut event = interest(ports, EpollFlags::EPOLLOUT);
+            connection.watches_room = self.epoll.modify(&connection.socket, &mut event).is_ok();
+        }
         if connection.is_finished() {
             self.connections.remove(&ports);
         } else if !connection.queued && (connection.due().is_some() || connection.allowance().is_some()) {
@@ -265,6 +270,11 @@ impl Vsock {
         self.review(ports);
         Ok(headers)
     }
+}
+
+fn interest(ports: Ports, more: EpollFlags) -> EpollEvent {
+    let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET | more;
+    EpollEvent::new(flags, u64::from(ports.host) << 32 | u64::from(ports.guest))
 }
 
 /// Room for one packet in the guest.
