@@ -3,13 +3,17 @@
 //! A call that opens a channel goes on in the agent's protocol. Any other is answered with JSON in `Output` frames
 //! and a `Close`, or with a refusal.
 
-use std::path::PathBuf;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use berth_protocol::frame::{Frame, FrameError, MAX_DATA};
 use berth_protocol::message::{CopyJob, Message};
+use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameWriter, Link, LinkError};
 use bytes::Bytes;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -86,13 +90,20 @@ pub enum Call {
 
 impl Envelope {
     pub fn frame(&self) -> Result<Frame> {
-        Ok(Frame::Open(serde_json::to_vec(self).map_err(std::io::Error::from)?.into()))
+        Ok(Frame::Open(serde_json::to_vec(self).map_err(io::Error::from)?.into()))
     }
 
     pub fn parse(frame: Frame) -> Result<Self, FrameError> {
         let Frame::Open(body) = frame else { return Err(FrameError::Unexpected) };
         serde_json::from_slice(&body).map_err(|_| FrameError::Malformed)
     }
+}
+
+/// A Unix socket connects at once or not at all, so the request need not wait for a turn of the event loop.
+pub fn connect_now(path: &Path) -> io::Result<Fd> {
+    let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+    connect(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
+    Fd::from_nonblocking(fd)
 }
 
 pub fn queue_bytes(writer: &mut FrameWriter, mut bytes: Bytes) -> Result<(), FrameError> {
@@ -103,7 +114,7 @@ pub fn queue_bytes(writer: &mut FrameWriter, mut bytes: Bytes) -> Result<(), Fra
 }
 
 pub async fn reply(link: &mut Link, answer: &impl Serialize) -> Result<(), LinkError> {
-    queue_bytes(&mut link.writer, serde_json::to_vec(answer).map_err(std::io::Error::from)?.into())?;
+    queue_bytes(&mut link.writer, serde_json::to_vec(answer).map_err(io::Error::from)?.into())?;
     link.send(Close::new(CloseReason::Finished, Side::Host)).await
 }
 
@@ -133,5 +144,5 @@ pub async fn answer<T: DeserializeOwned>(link: &mut Link, sandbox: &Name) -> Res
     while let Some(part) = next_part(link, sandbox).await? {
         json.extend(part);
     }
-    Ok(serde_json::from_slice(&json).map_err(std::io::Error::from)?)
+    Ok(serde_json::from_slice(&json).map_err(io::Error::from)?)
 }

@@ -71,19 +71,19 @@ impl Sandbox {
     pub(crate) async fn call(&self, call: Call) -> Result<Link> {
         let folder = self.folder.open()?;
         let path = Folder::short_path(&folder).join("socket");
-        let socket = match UnixStream::connect(&path).await {
+        let socket = match call::connect_now(&path) {
             // The keeper's queue is full, so this waits for a place in it.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                Ok(stored::blocking(|| Ok(std::os::unix::net::UnixStream::connect(path)?)).await?)
+                Fd::new(stored::blocking(|| Ok(std::os::unix::net::UnixStream::connect(path)?)).await?)
             }
-            socket => socket.and_then(UnixStream::into_std),
+            socket => socket,
         };
         let mut link = match socket {
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
                 let Status { state, reason, .. } = self.status()?;
                 return Err(Error::NotRunning { name: self.name().clone(), state, reason });
             }
-            socket => Link::new(socket.and_then(Fd::new).map_err(at(&self.folder.path))?),
+            socket => Link::new(socket.map_err(at(&self.folder.path))?),
         };
         // Any other failure shows when the answer is read, and there may be a refusal to read first.
         match link.send(Envelope { sandbox: self.id.clone(), generation: self.generation, call }.frame()?).await {

@@ -1,10 +1,10 @@
 //! Descriptor chains as runs of bytes, however the guest has laid them out.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
+use smallvec::SmallVec;
 use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
 
@@ -13,7 +13,8 @@ use crate::Memory;
 /// Guest memory that counts as one run of bytes.
 #[derive(Debug, Default)]
 pub struct Spans<'m> {
-    slices: VecDeque<VolatileSlice<'m>>,
+    /// A vsock packet has one or two, and then costs no allocation.
+    slices: SmallVec<[VolatileSlice<'m>; 2]>,
     len: usize,
 }
 
@@ -79,7 +80,7 @@ impl<'m> Spans<'m> {
 
     fn push(&mut self, slice: VolatileSlice<'m>) {
         self.len += slice.len();
-        self.slices.push_back(slice);
+        self.slices.push(slice);
     }
 
     pub fn append(&mut self, other: Self) {
@@ -88,18 +89,22 @@ impl<'m> Spans<'m> {
 
     /// Splits off the first `count` bytes, or all if there are fewer.
     pub fn take(&mut self, count: usize) -> Self {
-        let mut front = Self::default();
+        let (mut front, mut whole) = (Self::default(), 0);
         while front.len < count
-            && let Some(slice) = self.slices.pop_front()
+            && let Some(slice) = self.slices.get_mut(whole)
         {
             match slice.split_at(count - front.len) {
                 Ok((first, rest)) if !rest.is_empty() => {
                     front.push(first);
-                    self.slices.push_front(rest);
+                    *slice = rest;
                 }
-                _ => front.push(slice),
+                _ => {
+                    front.push(*slice);
+                    whole += 1;
+                }
             }
         }
+        self.slices.drain(..whole);
         self.len -= front.len;
         front
     }
