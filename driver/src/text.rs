@@ -61,6 +61,9 @@ pub fn variable(text: &str) -> Result<Option<(String, String)>> {
 /// A file in the format of Docker's `--env-file`: values are taken as they are, quotes and all.
 pub fn env_file(path: &Path) -> Result<Vec<(String, String)>> {
     let text = read(path)?;
+    if !text.contains('\n') && text.trim_end().contains('\r') {
+        return invalid(format!("{} ends its lines with CR alone; save it with LF or CRLF", path.display()));
+    }
     let lines =
         (1..).zip(text.lines().map(str::trim_start)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     let parse =

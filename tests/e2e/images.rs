@@ -52,6 +52,8 @@ fn the_images_configuration_applies_to_run_exec_and_ssh() {
     let show = "echo $(busybox id -G) $PWD $A $B";
     let config = json!({ "User": "app", "WorkingDir": "/work", "Env": ["A=image", "B=image"], "Entrypoint": ["sh", "-c"], "Cmd": [show], "StopSignal": "SIGUSR1" });
     layout(&home, "app", &[layer.tar()], config, gzip);
+    home.write("env", "# note\rB=lost\r");
+    home.run("run --env-file env oci:app").refused(&["CR alone"]);
     home.write("env", "\u{feff}# note\r\n  B=\"file\"\r\n\r\n");
     let expected = "1001 29 /work image \"file\"\n";
     assert_eq!(home.ok("run --env-file env oci:app"), expected);
