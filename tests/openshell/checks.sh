@@ -134,7 +134,7 @@ check_restart() {
 # An attached driver and its sandboxes are the operator's to stop.
 check_orphans() {
   [[ $mode == attached ]] && return
-  no_driver_runs() { ! grep -qs -- "--bind-socket.$work/" /proc/[0-9]*/cmdline; }
+  no_driver_runs() { ! grep -aqs -- "--bind-socket.$work/" /proc/[0-9]*/cmdline; }
   for signal in TERM KILL; do
     [[ $signal == TERM ]] || { start_gateway && within 180 has_phase main Ready; } || return
     ! no_vm_runs && ! no_driver_runs && kill -$signal "$gateway" || return
