@@ -42,8 +42,9 @@ pub fn mount_all() -> Result<()> {
     mount_at("/image", "erofs", "/dev/vda", MsFlags::MS_RDONLY, "")?;
     mount_at("/disk", "ext4", "/dev/vdb", MsFlags::MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps")?;
     make_folder("/disk/upper").and_then(|()| make_folder("/disk/work"))?;
-    // Without the last two, renaming a folder of the image fails, and its hard links come apart.
-    let layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=on";
+    // Without the last three, renaming a folder of the image fails, its hard links come apart, and a listing and
+    // `stat` disagree on inode numbers.
+    let layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=on,xino=on";
     mount_at("/new", "overlay", "root", none, layers)?;
     // Moved, not just entered: under a plain chroot no user namespace can be made.
     std::env::set_current_dir("/new")?;
@@ -63,5 +64,6 @@ pub fn mount_all() -> Result<()> {
     for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
     }
-    Ok(())
+    // Programs take this device to mean that they can reach their own vsock address, and then wait for good.
+    std::fs::remove_file("/dev/vsock").context("removing /dev/vsock")
 }

@@ -23,6 +23,8 @@ fn the_guest_has_our_kernel_and_the_asked_shape() {
     assert!((460 << 10..512 << 10).contains(&kib), "{kib}");
     assert_eq!(home.ok("exec -u user s unshare -U -r id -u"), "0\n");
     assert_eq!(home.ok("exec s cat /sys/fs/cgroup/pids.max"), "30000\n");
+    assert_eq!(home.guest("touch /made; stat -c %d / /made /bin/busybox | uniq | wc -l").ok(), "1\n");
+    assert_eq!(home.guest("test -e /dev/vsock").code, 1);
     let info = home.json("inspect s");
     assert_eq!((info["engine"].as_str().unwrap(), info["labels"]["k"].as_str().unwrap()), (engine().as_str(), "v"));
     assert!(home.ok("logs --console s").contains("Linux version 6.12"));
