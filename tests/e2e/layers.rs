@@ -125,6 +125,16 @@ fn whiteouts_apply_whatever_their_order_and_compression() {
 }
 
 #[test]
+fn a_layer_may_end_with_its_last_byte_of_content_but_no_sooner() {
+    let (home, last) = (Home::new(), Layer::new().file("last", "whole").tar());
+    let end = last.windows(5).position(|bytes| bytes == b"whole").unwrap() + 5;
+    layout(&home, "unpadded", &[Layer::busybox().tar(), last[..end].to_vec()], json!({}), gzip);
+    assert_eq!(home.ok("run oci:unpadded cat /last"), "whole");
+    layout(&home, "short", &[last[..end - 1].to_vec()], json!({}), gzip);
+    home.run("pull oci:short").refused(&["cut short"]);
+}
+
+#[test]
 fn random_stacks_unpack_as_with_umoci() {
     let (home, mut random) = (Home::new(), fastrand::Rng::with_seed(5));
     let mut layers = vec![Layer::busybox().tar()];

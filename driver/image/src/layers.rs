@@ -51,7 +51,9 @@ impl<'f> Builder<'f> {
         self.tree.layer += 1;
         // What is read between two entries' contents: padding, and then the headers of the second.
         let headers = RefCell::new(Some(Vec::new()));
+        let ended = Cell::new(false);
         let keep = |bytes: &[u8]| {
+            ended.set(bytes.is_empty());
             headers.borrow_mut().as_mut().map_or(Ok(()), |headers| {
                 headers.extend_from_slice(bytes);
                 if headers.len() > MAX_HEADERS {
@@ -63,7 +65,12 @@ impl<'f> Builder<'f> {
         };
         let mut archive = tar::Archive::new(Watched(layer, keep));
         for entry in archive.entries().map_err(Error::Layer)? {
-            let (mut entry, read) = (entry.map_err(Error::Layer)?, headers.take().unwrap_or_default());
+            let read = headers.take().unwrap_or_default();
+            let mut entry = match entry {
+                // `umoci insert` ends a layer with its last file's last byte, unpadded, and Docker takes that.
+                Err(_) if read.is_empty() && ended.get() => break,
+                entry => entry.map_err(Error::Layer)?,
+            };
             self.charge(entry.size().saturating_add(read.len() as u64))?;
             let known = self.tree.nodes.len();
             self.apply(&mut entry, &extensions(&read))?;
