@@ -3,7 +3,7 @@
 create() { openshell sandbox create --detach --no-tty --policy policy.yaml --name "$@"; }
 inside() { openshell sandbox exec --no-tty -n "$1" -- bash -c "$2"; }
 has_phase() { openshell sandbox list | grep -E "^$1 .*$2"; }
-is_gone() { ! openshell sandbox list | grep -q "^$1 "; }
+is_gone() { ! has_phase "$1" ""; }
 no_vm_runs() { [[ $(berth ps --json) == '[]' ]]; }
 vm_of() { basename home/sandboxes/"$1"-*; }
 

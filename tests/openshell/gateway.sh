@@ -90,7 +90,7 @@ within() {
   done
 }
 
-connected() { openshell status 2>/dev/null | grep -q Connected; }
+connected() { [[ $(openshell status 2>/dev/null) == *Connected* ]]; }
 
 start_gateway() {
   openshell-gateway --config gateway.toml --db-url "sqlite:$work/gateway.db?mode=rwc" >>gateway.log 2>&1 &
