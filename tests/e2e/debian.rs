@@ -134,6 +134,7 @@ fn the_guest_sees_the_tree_that_umoci_unpacks() {
     assert_like_umoci(&debian(""), "debian", folders);
 }
 
+/// It needs an idle host: `test_sendall_interrupted` hangs if its one-second alarm comes before its send begins.
 #[test]
 #[ignore = "takes many minutes; scripts/soak runs it"]
 fn cpythons_own_tests_pass() {
