@@ -117,7 +117,8 @@ try:
     while True: held.append(socket.create_connection(('93.184.216.1', 9)))
 except ConnectionRefusedError: print(len(held), flush=True); time.sleep(999)";
     let mut flooder = home.berth("exec s python3 -c").arg(flood).start();
-    assert!((500..=1024).contains(&flooder.line().parse::<u32>().unwrap()));
+    let Ok(held) = flooder.line().parse() else { panic!("{:?}", flooder.finish()) };
+    assert!((500..=1024).contains(&held));
     home.lists("channels -a s", json!({ "kind": "egress", "reason": "limit" }));
 
     // The agent, too, takes connections again after it has had no descriptors.

@@ -1,11 +1,12 @@
 //! Outbound traffic, in a network namespace that has only the test's own resolvers and servers.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, UdpSocket};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::sync::mpsc;
 
 use hickory_proto::op::{Message, OpCode};
 use hickory_proto::rr::{RData, Record, RecordType};
+use nix::sys::socket::{Backlog, listen};
 use serde_json::json;
 
 use crate::harness::*;
@@ -96,4 +97,31 @@ fn a_list_allows_only_what_it_names() {
     assert!(names.try_iter().all(|name| name == "a.good.test."));
     home.lists("channels -a s", json!({ "name": "evil.test", "reason": "denied", "rule": "not listed" }));
     home.lists("channels -a s", json!({ "target": "93.184.216.9:80", "reason": "denied", "closed_by": "host" }));
+}
+
+#[test]
+fn a_source_port_can_be_used_again_for_another_address() {
+    let (home, _names) = networked("--net public");
+    // The server closes first, and the kernel stops tracking each connection while its TIME_WAIT lasts.
+    let script = "cd /proc/sys/net; echo 4000 4000 >ipv4/ip_local_port_range
+        echo 0 >netfilter/nf_conntrack_tcp_timeout_time_wait
+        for last in $(seq 20); do nc -w 60 93.184.216.$last 80 -e sh -c 'cat >>/heard' || exit; done
+        cut -d . -f 4 /heard";
+    assert_eq!(home.guest(script).ok(), seq(20));
+    assert_eq!(home.ok("channels -a s").matches("egress").count(), 20);
+}
+
+#[test]
+fn a_dial_whose_channel_cannot_be_opened_is_refused() {
+    let (home, _names) = networked("--net public");
+    let (listener, keeper) = (TcpListener::bind("0.0.0.0:81").unwrap(), home.pid("keeper"));
+    // A full queue holds the dial until the keeper has no descriptor for its channel.
+    listen(&listener, Backlog::new(0).unwrap()).unwrap();
+    let _filler = TcpStream::connect("127.0.0.1:81").unwrap();
+    let program = home.berth("exec s nc -w 60 93.184.216.1 81").start();
+    home.lists("channels s", json!({ "kind": "egress" }));
+    let _shortage = starve(keeper);
+    listener.accept().unwrap();
+    let ran = program.finish();
+    assert!(ran.err.contains("refused"), "{}", ran.err);
 }

@@ -69,12 +69,13 @@ pub async fn dial(keeper: &Arc<Keeper>, guest: &Guest, dial: u32, to: SocketAddr
         let connected = tokio::time::timeout(DIAL_PATIENCE, TcpStream::connect(address))
             .await
             .unwrap_or_else(|late| Err(late.into()));
-        match connected.and_then(Fd::from_tcp) {
+        let close = match connected.and_then(Fd::from_tcp) {
             Ok(socket) => streams::plain(&keeper, ticket, socket, Request::Egress { dial, to }).await,
-            Err(error) => {
-                ticket.close(Close::new(CloseReason::Refused, Side::Host).because(error));
-                guest.order(Order::Reject { dial }).await;
-            }
+            Err(error) => ticket.close(Close::new(CloseReason::Refused, Side::Host).because(error)),
+        };
+        // A channel that broke may never have reached the guest, which then still holds the SYN.
+        if close.reason != CloseReason::Finished {
+            guest.order(Order::Reject { dial }).await;
         }
     });
 }

@@ -150,8 +150,8 @@ pub async fn framed(
 }
 
 /// A channel whose host end is a TCP socket. Until the guest has ended its direction, closing that socket resets
-/// it, so that a cut stream never looks whole, even if the keeper is killed.
-pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request) {
+/// it, so that a cut stream never looks whole, even if the keeper is killed. Returns why it closed.
+pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request) -> Close {
     abort(&socket);
     let observe = |from, frame: &Frame| {
         if ticket.note(from, frame).is_ok() && matches!(frame, Frame::Message(Message::OutputEnd(_))) {
@@ -169,7 +169,7 @@ pub async fn plain(keeper: &Keeper, ticket: Ticket, socket: Fd, request: Request
         biased;
         close = keeper.ended() => close,
         close = serve => close.unwrap_or_else(|close: Close| close),
-    });
+    })
 }
 
 /// Returns the address that was bound, and the loop that serves it.

@@ -20,6 +20,7 @@ use berth_protocol::{HOST_ALIAS_ADDRESS, MAX_PENDING_DIALS};
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
+use berth_runtime::relay::abort;
 use nix::sys::socket::{SockaddrIn, SockaddrIn6, getsockopt, setsockopt, sockopt};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -36,7 +37,7 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 struct Pending {
     /// Held SYNs by packet id, which is also the dial's.
     dials: HashMap<u32, Flow>,
-    /// The latest that were approved. A second SYN of one may still be on its way through the queue.
+    /// The latest that were approved, so that a second SYN of one is not dialled again.
     approved: VecDeque<Flow>,
     /// Dialled channels that await their program. Those to one address are alike, so the order does not matter.
     dialled: HashMap<SocketAddr, VecDeque<oneshot::Sender<Fd>>>,
@@ -80,7 +81,9 @@ pub fn start(agent: &Arc<Agent>) -> io::Result<()> {
         listen(agent, SocketAddr::new(address, rules::CAPTURE_PORT), |agent, socket| async move {
             let Some(to) = original_destination(&socket) else { return };
             let channel = agent.network.pending.lock().dialled.get_mut(&to).and_then(VecDeque::pop_front);
-            channel.map(|channel| channel.send(socket));
+            if let Err(unclaimed) = channel.map_or(Err(socket.clone()), |channel| channel.send(socket)) {
+                abort(&unclaimed);
+            }
         })?;
     }
     dns::start(agent)
@@ -118,9 +121,10 @@ async fn hold(agent: &Agent) -> io::Error {
         let Pending { dials, approved, .. } = &mut *network.pending.lock();
         match syn.flow {
             // A SYN that is sent again is already being decided.
-            Some(flow) if dials.values().chain(&*approved).any(|held| *held == flow) => {
-                network.queue.decide(syn.packet, Verdict::Ignore)
-            }
+            Some(flow) if dials.values().any(|held| *held == flow) => network.queue.decide(syn.packet, Verdict::Ignore),
+            // The first may have been turned away by a socket in TIME_WAIT: all redirected connections from one
+            // source port look alike. If the first got through, connection tracking drops this one.
+            Some(flow) if approved.contains(&flow) => network.queue.decide(syn.packet, Verdict::Connect),
             Some(flow) if dials.len() < MAX_PENDING_DIALS => {
                 dials.insert(syn.packet, flow);
                 agent.outbox.notify(Notice::Dial { dial: syn.packet, to: flow.1 });
