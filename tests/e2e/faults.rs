@@ -1,4 +1,4 @@
-//! The fault campaign. `BERTH_SEED` replays another schedule.
+//! The fault campaign. `BERTH_SEED` replays another schedule, and `--nocapture` shows each round as it goes.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -69,9 +69,13 @@ fn inject<'a>(home: &'a Home, fault: &str) -> (&'static str, Box<dyn FnOnce() + 
             let shortage = starve(home.pid("keeper"));
             ("unresponsive", Box::new(|| drop(shortage)))
         }
-        ("clock", _) => (home.guest("date -s 2037-01-01").ok(), ("running", Box::new(|| {}) as Box<_>)).1,
+        ("clock", _) => {
+            home.guest("date -s 2037-01-01").ok();
+            ("running", Box::new(|| {}))
+        }
         _ => {
-            (home.guest("echo c >/proc/sysrq-trigger").refused(&["crashed"]), ("crashed", Box::new(|| {}) as Box<_>)).1
+            home.guest("echo c >/proc/sysrq-trigger").refused(&["crashed"]);
+            ("crashed", Box::new(|| {}))
         }
     }
 }
@@ -98,7 +102,9 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
             std::thread::sleep(Duration::from_millis(random.u64(..300)));
             let ((state, mend), began) = (inject(home, fault), Instant::now());
             eventually(&format!("{state} after {fault}"), || home.state() == state);
-            slowest = slowest.max(began.elapsed());
+            let took = began.elapsed();
+            println!("round {round}: {fault}, listed as {state} after {took:.2?}");
+            slowest = slowest.max(took);
             over.store(true, Ordering::Relaxed);
             mend();
             state
