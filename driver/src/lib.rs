@@ -1,6 +1,6 @@
 //! berth runs untrusted code in Linux microVMs, and tracks sandbox, process and channel apart.
 //!
-//! This is the library that the `berth` command is built on. Each sandbox has a keeper process, which is the
+//! This library does all that the `berth` command does. Each sandbox has a keeper process, which is the
 //! `berth` program: the library finds it in `BERTH_PROGRAM` or on `PATH`.
 //!
 //! ```
@@ -34,33 +34,41 @@
 //! # }
 //! ```
 
+mod builder;
 mod error;
 mod home;
+mod host;
+mod info;
 #[doc(hidden)]
 pub mod keeper;
 pub mod kernel;
 pub mod net;
+mod process;
+#[doc(hidden)]
+pub mod program;
+mod released;
 mod sandbox;
-mod settings;
 pub mod ssh;
-mod stored;
 pub mod text;
 
+pub use berth_client::{Input, Output, Remote};
 pub use berth_image as image;
-pub use berth_protocol::channel::{ChannelKind, ChannelState, Close, CloseReason, Side};
-pub use berth_protocol::control::{Account, Fixtures, GuestFile};
-pub use berth_protocol::message::{
-    ExitStatus, Offsets, Position, ProcessId, ProcessSpec, Refusal, Stream, View, WindowSize,
+pub use berth_model::{
+    Account, ChannelState, Engine, ExitStatus, Fixtures, GuestFile, LogLevel, Offsets, OnDisconnect, Position,
+    ProcessEvent, ProcessId, ProcessState, Side, Stream, View, WindowSize,
 };
-pub use berth_protocol::progress::ProcessEvent;
-pub use berth_vmm::Engine;
+pub use builder::SandboxBuilder;
 pub use error::{Error, Result};
-pub use home::{Berth, Name};
-pub use net::policy::{Network, Rule};
-pub use sandbox::call::OnDisconnect;
-pub use sandbox::handle::{Events, Forward, Sandbox};
-pub use sandbox::info::{ChannelInfo, Event, Happening, ProcessInfo, ProcessState, SandboxInfo, State, Stats};
-pub use sandbox::process::{Exec, Input, Output, Process, Remote, Streams};
-pub use sandbox::snapshot::SnapshotInfo;
-pub use sandbox::spec::{Options, Port, Volume};
-pub use settings::{EngineChoice, Settings};
+pub use home::{Berth, BerthBuilder};
+pub use info::{ChannelInfo, Event, Happening, ProcessInfo, SandboxInfo, SnapshotInfo, Stats};
+pub use process::{Process, Streams};
+pub use released::channel::{ChannelKind, Close, CloseReason};
+pub use released::engine::EngineChoice;
+pub use released::name::Name;
+pub use released::network::{Network, Port, Rule};
+pub use released::options::{Options, Volume};
+pub use released::process::{Exec, ProcessSpec};
+pub use released::refusal::Refusal;
+pub use released::settings::Settings;
+pub use released::state::State;
+pub use sandbox::{Events, Forward, Sandbox};

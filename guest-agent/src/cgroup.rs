@@ -7,9 +7,10 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use berth_protocol::table::budget_for;
+use berth_protocol::budget_for;
 use nix::mount::{MsFlags, mount};
 use parking_lot::Mutex;
+use tracing::warn;
 
 use crate::root::{Memory, figure};
 
@@ -32,7 +33,7 @@ pub struct Cgroup {
 impl Cgroup {
     pub fn kill(&self) {
         self.killed.store(true, std::sync::atomic::Ordering::Relaxed);
-        let _ = fs::write(format!("{}/cgroup.kill", self.path), "1");
+        kill_tree(&self.path);
     }
 
     pub fn met_oom(&self) -> bool {
@@ -113,7 +114,13 @@ pub fn any_alive() -> bool {
 }
 
 pub fn kill_all() {
-    let _ = fs::write(format!("{WORK}/cgroup.kill"), "1");
+    kill_tree(WORK);
+}
+
+fn kill_tree(path: &str) {
+    if let Err(error) = fs::write(format!("{path}/cgroup.kill"), "1") {
+        warn!(path, %error, "cannot kill the processes of a cgroup");
+    }
 }
 
 pub fn freeze_all(frozen: bool) -> io::Result<()> {

@@ -5,22 +5,23 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use berth_protocol::channel::{Close, Side};
-use berth_protocol::frame::{Frame, FrameError};
-use berth_protocol::message::{
-    Attached, CopyJob, Message, Position, ProcessId, ProcessSpec, Refusal, Request, Stream, View,
+use berth_protocol::accounts::User;
+use berth_protocol::{
+    Attached, Close, Code, CopyJob, Frame, FrameError, Message, Position, ProcessId, ProcessSpec, ReaderId, Refusal,
+    Request, Side, Stream, View,
 };
-use berth_protocol::process::ReaderId;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link};
-use berth_runtime::relay::{End, relay};
 use nix::sys::socket::{VsockAddr, getpeername};
 use tokio::net::TcpStream;
+use tracing::debug;
 
+use crate::agent::Agent;
 use crate::children::{Command, Terminal};
-use crate::processes::{self, Handle, Start};
+use crate::helper::HELPER;
+use crate::processes::{Handle, Start};
 use crate::vsock_buffers::{self, Window};
-use crate::{Agent, HELPER, accounts, net, ssh};
+use crate::{accounts, net, ssh, stream};
 
 /// Frames are gathered up to this size before a write.
 const GATHER: usize = 128 << 10;
@@ -30,9 +31,10 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
         return;
     }
     let mut link = vsock_buffers::link(socket);
+    link.writer.set_version(agent.outbox.version());
     let request = match link.next().await.and_then(|frame| Ok(frame.into_open()?)) {
         Ok(request) => request,
-        Err(error) => return link.writer.part(error.blame(Side::Client)),
+        Err(error) => return link.writer.send_now(error.blame(Side::Client)),
     };
     let outcome = match request {
         Request::Start { id, spec, view } => {
@@ -42,38 +44,48 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
         Request::Attach { id, view } => attach(&agent, &mut link, id, None, view).await.map(drop),
         Request::Copy(job) => copy(&agent, &mut link, job).await,
         Request::Connect { port } => connect(&mut link, port).await,
-        Request::Egress { dial, to } => net::egress(&agent, &mut link, dial, to).await,
+        Request::Egress { dial, to } => agent.network.egress.serve(&mut link, dial, to).await,
         Request::Ssh { channel, host_seed, authorized } => {
             ssh::serve(&agent, &mut link, channel, host_seed, authorized).await
         }
     };
-    if let Err(refusal) = outcome {
-        let _ = link.send(Message::Refused(refusal)).await;
+    if let Err(refusal) = outcome
+        && let Err(error) = link.send(Message::Refused(refusal)).await
+    {
+        debug!(%error, "the keeper left before it was refused");
     }
 }
 
 fn command(agent: &Agent, spec: ProcessSpec) -> Result<Command, Refusal> {
     let defaults = agent.children.defaults.lock();
     let argv: Vec<Vec<u8>> = spec.argv.into_iter().map(Into::into).collect();
+    let user = find_user(spec.user.as_ref().unwrap_or(&defaults.user))?;
+    let terminal = spec.terminal.map(Terminal::open).transpose();
+    let terminal = terminal.map_err(|error| Refusal::new(Code::GuestFailed, error))?;
     Ok(Command {
         program: argv.first().cloned().unwrap_or_default(),
         argv,
         env: spec.env,
         workdir: spec.workdir.or(defaults.workdir.clone()).unwrap_or("/".into()),
-        user: accounts::find(spec.user.as_ref().unwrap_or(&defaults.user)).map_err(Refusal::other)?,
-        terminal: spec.terminal.map(Terminal::open).transpose().map_err(Refusal::other)?,
+        user,
+        terminal,
         stdin: spec.stdin,
     })
 }
 
-async fn copy(agent: &Arc<Agent>, link: &mut Link, job: CopyJob) -> Result<(), Refusal> {
+fn find_user(name: &str) -> Result<User, Refusal> {
+    accounts::find(name).map_err(|error| Refusal::new(Code::NoSuchUser, error))
+}
+
+async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusal> {
     static COPIES: AtomicU64 = AtomicU64::new(0);
     let id = ProcessId::internal(COPIES.fetch_add(1, Ordering::Relaxed));
     let (verb, path, stdin) = match job {
         CopyJob::Pack { source } => ("pack", source, false),
         CopyJob::Unpack { destination } => ("unpack", destination, true),
     };
-    let (argv, user) = (vec!["berth-copy".into(), verb.into(), path], accounts::find("0").map_err(Refusal::other)?);
+    let argv = vec!["berth-copy".into(), verb.into(), path];
+    let user = find_user("0")?;
     let command =
         Command { program: HELPER.into(), argv, env: Vec::new(), workdir: "/".into(), user, terminal: None, stdin };
     let start = Start { command: Ok(command), timeout: None, helper: true };
@@ -92,27 +104,20 @@ async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
         [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into(), net::RESOLVER.ip()];
     let addresses = own.map(|address| std::net::SocketAddr::new(address, port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
-    let socket = socket.map_err(|error| Refusal::Other(format!("port {port} in the guest: {error}")))?;
-    stream(link, socket).await;
+    let socket =
+        socket.map_err(|error| Refusal::new(Code::ConnectionRefused, format!("port {port} in the guest: {error}")))?;
+    stream::join(link, socket).await;
     Ok(())
 }
 
-/// Accepts a byte-stream channel and joins it to `socket`.
-pub async fn stream(link: &mut Link, socket: Fd) {
-    if link.send(Message::Accepted).await.is_ok() {
-        let window = Window::of(link);
-        relay(socket, link, End::Guest, |_, frame| window.note(frame)).await;
-    }
-}
-
 async fn attach(
-    agent: &Arc<Agent>,
+    agent: &Agent,
     link: &mut Link,
     id: ProcessId,
     start: Option<Start>,
     view: View,
 ) -> Result<Handle, Refusal> {
-    let (process, reader, attached) = processes::open(agent, id, start, view).await?;
+    let (process, reader, attached) = agent.processes.open(id, start, view).await?;
     if attached.terminal && matches!(view, View::Follow { from: Position::Natural, .. }) {
         process.redraw();
     }
@@ -123,7 +128,9 @@ async fn attach(
         violation = receive(&process, reader, &mut link.reader, &window) => violation,
     };
     process.update(|process| process.detach(reader));
-    violation.into_iter().for_each(|close| link.writer.part(close));
+    if let Some(close) = violation {
+        link.writer.send_now(close);
+    }
     Ok(process)
 }
 
@@ -135,7 +142,7 @@ async fn send(process: &Handle, reader: ReaderId, attached: Attached, writer: &m
         if writer.queue(frame).is_err() {
             return;
         }
-        next = (writer.backlog() < GATHER).then(|| process.with(|process| process.poll(reader))).flatten().flatten();
+        next = if writer.backlog() < GATHER { process.with(|process| process.poll(reader)).flatten() } else { None };
         if next.is_none() {
             // What was taken may let the process be read again.
             process.update(|_| {});

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use berth_protocol::accounts::User;
-use berth_protocol::message::{ExitStatus, Refusal, WindowSize};
+use berth_protocol::{Code, ExitStatus, Refusal, WindowSize};
 use berth_runtime::fd::Fd;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -152,51 +152,39 @@ impl Children {
 
     /// Gives up one hold on a cgroup. The last returns it to the pool.
     pub fn release(&self, cgroup: Arc<Cgroup>) {
-        Arc::into_inner(cgroup).into_iter().for_each(|cgroup| self.cgroups.release(cgroup));
+        if let Some(cgroup) = Arc::into_inner(cgroup) {
+            self.cgroups.release(cgroup);
+        }
     }
 
     /// The caller must `release` the child's cgroup.
     pub async fn start(&self, command: Command) -> Result<Child, Refusal> {
-        let (name, workdir) = (String::from_utf8_lossy(&command.program).into_owned(), command.workdir.clone());
-        let (child, starting) =
-            self.begin(command).map_err(|error| Refusal::Other(format!("cannot start {name}: {error}")))?;
+        let name = String::from_utf8_lossy(&command.program).into_owned();
+        let workdir = command.workdir.clone();
+        let (child, starting) = self
+            .begin(command)
+            .map_err(|error| Refusal::new(Code::GuestFailed, format!("cannot start {name}: {error}")))?;
         let Err((step, errno)) = starting.executed().await else { return Ok(child) };
         self.release(child.cgroup);
         Err(match (step, errno) {
             (Step::Execute, Errno::ENOENT) => Refusal::NotFound(name),
             (Step::Execute, _) => Refusal::NotExecutable(format!("{name}: cannot be executed: {}", errno.desc())),
-            (Step::Workdir, _) => {
-                Refusal::Other(format!("cannot enter {workdir}: {}; name another folder with --workdir", errno.desc()))
-            }
-            (Step::Prepare, _) => Refusal::Other(format!("cannot start {name}: {}", errno.desc())),
+            (Step::Workdir, _) => Refusal::new(
+                Code::NoSuchWorkdir,
+                format!("cannot enter {workdir}: {}; name another folder with --workdir", errno.desc()),
+            ),
+            (Step::Prepare, _) => Refusal::new(Code::GuestFailed, format!("cannot start {name}: {}", errno.desc())),
         })
     }
 
     fn begin(&self, command: Command) -> io::Result<(Child, spawn::Starting)> {
         let Command { program, argv, env, workdir, user, terminal, stdin } = command;
-        let mut all = BTreeMap::from([("PATH".to_owned(), DEFAULT_PATH.to_owned()), ("HOME".into(), user.home)]);
-        all.extend(terminal.as_ref().map(|_| ("TERM".into(), "xterm".into())));
-        all.extend(self.defaults.lock().env.iter().cloned().chain(env));
-        let candidates = match program.contains(&b'/') || program.is_empty() {
-            true => vec![program],
-            false => all["PATH"]
-                .split(':')
-                .map(|folder| [if folder.is_empty() { b"." } else { folder.as_bytes() }, b"/", &program].concat())
-                .collect(),
-        };
         let is_terminal = terminal.is_some();
-        let (stdio, stdin, stdout, stderr) = match terminal {
-            Some(Terminal { master, slave }) => {
-                ([slave.try_clone()?, slave.try_clone()?, slave], Some(master.clone()), master, None)
-            }
-            None => {
-                let ((stdout, out), (stderr, err)) = (pipe2(OFlag::O_CLOEXEC)?, pipe2(OFlag::O_CLOEXEC)?);
-                let (input, stdin) = match stdin {
-                    true => pipe2(OFlag::O_CLOEXEC).map(|(input, stdin)| (input, Some(stdin)))?,
-                    false => (File::open("/dev/null")?.into(), None),
-                };
-                ([input, out, err], stdin.map(Fd::new).transpose()?, Fd::new(stdout)?, Some(Fd::new(stderr)?))
-            }
+        let all = self.environment(&user, is_terminal, env);
+        let candidates = candidates(program, &all["PATH"]);
+        let Streams { stdio, stdin, stdout, stderr } = match terminal {
+            Some(terminal) => Streams::of_terminal(terminal)?,
+            None => Streams::pipes(stdin)?,
         };
         // So that the user can open /dev/stdout and the like.
         for fd in stdio.iter().skip(usize::from(stdin.is_none())).filter(|_| user.uid != 0) {
@@ -222,8 +210,56 @@ impl Children {
                 return Err(error);
             }
         };
-        let (cgroup, (waiter, exit)) = (Arc::new(cgroup), oneshot::channel());
+        let cgroup = Arc::new(cgroup);
+        let (waiter, exit) = oneshot::channel();
         self.waiting.lock().insert(starting.pid, (waiter, cgroup.clone()));
         Ok((Child { pid: starting.pid, stdin, stdout, stderr, cgroup, exit }, starting))
+    }
+
+    fn environment(&self, user: &User, terminal: bool, own: Vec<(String, String)>) -> BTreeMap<String, String> {
+        let mut all = BTreeMap::from([("PATH".into(), DEFAULT_PATH.into()), ("HOME".into(), user.home.clone())]);
+        if terminal {
+            all.insert("TERM".into(), "xterm".into());
+        }
+        all.extend(self.defaults.lock().env.iter().cloned());
+        all.extend(own);
+        all
+    }
+}
+
+/// The paths at which `program` is looked for.
+fn candidates(program: Vec<u8>, search_path: &str) -> Vec<Vec<u8>> {
+    if program.contains(&b'/') || program.is_empty() {
+        return vec![program];
+    }
+    let folders = search_path.split(':').map(|folder| if folder.is_empty() { "." } else { folder });
+    folders.map(|folder| [folder.as_bytes(), b"/", &program].concat()).collect()
+}
+
+/// A child's three descriptors, and the agent's ends of them.
+struct Streams {
+    stdio: [OwnedFd; 3],
+    stdin: Option<Fd>,
+    stdout: Fd,
+    stderr: Option<Fd>,
+}
+
+impl Streams {
+    fn of_terminal(Terminal { master, slave }: Terminal) -> io::Result<Self> {
+        let stdio = [slave.try_clone()?, slave.try_clone()?, slave];
+        Ok(Self { stdio, stdin: Some(master.clone()), stdout: master, stderr: None })
+    }
+
+    fn pipes(with_input: bool) -> io::Result<Self> {
+        let (stdout, child_stdout) = pipe2(OFlag::O_CLOEXEC)?;
+        let (stderr, child_stderr) = pipe2(OFlag::O_CLOEXEC)?;
+        let (child_stdin, stdin) = if with_input {
+            let (child_stdin, stdin) = pipe2(OFlag::O_CLOEXEC)?;
+            (child_stdin, Some(Fd::new(stdin)?))
+        } else {
+            (File::open("/dev/null")?.into(), None)
+        };
+        let stdio = [child_stdin, child_stdout, child_stderr];
+        Ok(Self { stdio, stdin, stdout: Fd::new(stdout)?, stderr: Some(Fd::new(stderr)?) })
     }
 }

@@ -1,43 +1,36 @@
 //! The control link: the agent announces itself on it, answers the keeper, and tells it what happens.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
-use berth_protocol::VSOCK_PORT;
-use berth_protocol::control::{Answer, GuestUsage, Hello, Notice, Order, Question};
-use berth_protocol::frame::Frame;
-use berth_protocol::message::{Message, ProcessId};
+use anyhow::Result;
+use berth_protocol::{
+    Answer, Code, Frame, GuestUsage, Hello, Message, Order, ProcessId, Protocol, Question, Refusal, VSOCK_PORT,
+};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use berth_runtime::outbox::write_all;
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tracing::warn;
 use vsock::{VMADDR_CID_HOST, VsockStream};
 
-use crate::{Agent, cgroup, processes, root, setup, vsock_buffers};
+use crate::agent::Agent;
+use crate::{cgroup, root, setup, vsock_buffers};
 
-/// More than all the processes, dials, queries and SSH channels that can have news for a stalled keeper.
-const BACKLOG: usize = 64 << 10;
-
-/// Leads to the keeper of this generation. What was meant for an earlier one is dropped with its link.
-#[derive(Default)]
-pub struct Outbox(Mutex<Option<mpsc::Sender<Message>>>);
-
-impl Outbox {
-    pub fn notify(&self, notice: Notice) {
-        self.0.lock().iter().for_each(|keeper| _ = keeper.try_send(Message::Notice(notice.clone())));
-    }
-}
+/// How long killed processes get to die, before the disk is flushed without them.
+const KILLED_WITHIN: Duration = Duration::from_secs(5);
 
 /// The link ends only when the guest has been restored from a snapshot, and then a new keeper awaits it.
-pub async fn run(agent: &Arc<Agent>) -> anyhow::Error {
+pub async fn run(agent: Arc<Agent>) -> anyhow::Error {
     loop {
-        if let Err(error) = serve_generation(agent).await {
+        if let Err(error) = serve_generation(&agent).await {
             return error;
         }
         agent.network.forget_pending();
@@ -45,24 +38,24 @@ pub async fn run(agent: &Arc<Agent>) -> anyhow::Error {
 }
 
 async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
-    let Link { mut reader, mut writer } =
-        vsock_buffers::link(Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?);
-    let (keeper, queue) = mpsc::channel(BACKLOG);
-    *agent.outbox.0.lock() = Some(keeper.clone());
-    writer.queue(Frame::open(&Hello { processes: agent.processes.reports() }))?;
+    let socket = Fd::new(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?)?;
+    let Link { mut reader, mut writer } = vsock_buffers::link(socket);
+    let (keeper, queue) = agent.outbox.connect();
+    let offer = Protocol::current();
+    // `reply` puts each answer in the agreed version, which is not known yet.
+    writer.set_version(offer.version);
+    writer.queue(Hello { processes: agent.processes.reports(), protocol: offer }.frame())?;
     let listen = async {
         while let Ok(Frame::Message(message)) = reader.next().await {
-            let (agent, keeper) = (agent.clone(), keeper.clone());
-            tokio::spawn(async move {
-                match message {
-                    Message::Ask(number, question) => {
-                        let answer = answer(&agent, *question).await.map_err(|error| format!("{error:#}"));
-                        let _ = keeper.send(Message::Answer(number, answer)).await;
-                    }
-                    Message::Order(order) => obey(&agent, order).await,
-                    _ => {}
+            match message {
+                Message::Ask(number, question) => {
+                    tokio::spawn(reply(agent.clone(), keeper.clone(), number, *question));
                 }
-            });
+                Message::Order(order) => {
+                    tokio::spawn(obey(agent.clone(), order));
+                }
+                _ => warn!("the keeper sent a message that has no place on the control link"),
+            }
         }
     };
     tokio::select! {
@@ -72,21 +65,26 @@ async fn serve_generation(agent: &Arc<Agent>) -> Result<()> {
     Ok(())
 }
 
-fn now() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+async fn reply(agent: Arc<Agent>, keeper: mpsc::Sender<Message>, number: u32, question: Question) {
+    let message = match answer(&agent, question).await {
+        Ok(answer) => Message::Answer(number, Ok(answer)),
+        Err(refusal) => Message::Declined(number, refusal),
+    };
+    // It fails only if the keeper that asked is gone.
+    let _ = keeper.send(message.for_version(agent.outbox.version())).await;
 }
 
-async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer> {
+async fn answer(agent: &Agent, question: Question) -> Result<Answer, Refusal> {
     match question {
         Question::Time => return Ok(Answer::Time(now())),
         Question::Processes => return Ok(Answer::Processes(agent.processes.reports())),
-        Question::Usage => return Ok(Answer::Usage(usage(agent)?)),
-        Question::KernelLog => return Ok(Answer::KernelLog(kernel_log()?)),
-        Question::Setup(setup) => setup::apply(agent, *setup)?,
-        Question::Freeze(frozen) => cgroup::freeze_all(frozen)?,
+        Question::Usage => return usage(agent).map(Answer::Usage).map_err(guest_failed),
+        Question::KernelLog => return kernel_log().map(Answer::KernelLog).map_err(guest_failed),
+        Question::Setup(setup) => setup::apply(agent, *setup).map_err(setup_failed)?,
+        Question::Freeze(frozen) => cgroup::freeze_all(frozen).map_err(guest_failed)?,
         Question::Signal(id, signal) => {
-            if !processes::find(agent, &id).await?.signal(signal.into()) {
-                bail!("process {id} has already exited");
+            if !agent.processes.find(&id).await?.signal(signal.into()) {
+                return Err(Refusal::new(Code::ProcessEnded, format!("process {id} has already exited")));
             }
         }
         Question::Shutdown { grace, main_signal } => shut_down(agent, grace, main_signal).await,
@@ -94,52 +92,97 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer> {
     Ok(Answer::Done)
 }
 
-async fn obey(agent: &Arc<Agent>, order: Order) {
-    match order {
-        Order::Kill(id) => processes::find(agent, &id).await.iter().for_each(processes::Handle::kill),
-        Order::Forget(id) => agent.processes.forget(&id),
-        Order::StepClock { micros } => {
-            let right = u64::try_from((now().as_micros() as i64).saturating_add(micros)).unwrap_or(0);
-            let _ = ClockId::CLOCK_REALTIME.set_time(TimeSpec::from_duration(Duration::from_micros(right)));
-        }
-        Order::Reject { dial } => agent.network.reject(dial),
-        Order::Resolved { query, response } => agent.network.resolved(query, response),
-        Order::Sabotage { task, panic } => _ = agent.supervisor.sabotage(&task, panic),
+fn guest_failed(error: impl Display) -> Refusal {
+    Refusal::new(Code::GuestFailed, format!("{error:#}"))
+}
+
+fn setup_failed(error: anyhow::Error) -> Refusal {
+    if error.is::<berth_protocol::accounts::Unknown>() {
+        Refusal::new(Code::NoSuchUser, format!("{error:#}"))
+    } else {
+        guest_failed(error)
     }
 }
 
-async fn shut_down(agent: &Arc<Agent>, grace: Duration, main_signal: u8) {
-    let reaped_until = async |done: &(dyn Fn() -> bool + Sync)| loop {
-        let reaped = agent.children.reaped.notified();
-        if done() {
-            return;
-        }
-        reaped.await;
-    };
-    let politely = async {
-        // The main process goes first, and decides about its own children. The sandbox ends with it.
-        match processes::find(agent, &ProcessId::main()).await.ok().filter(|main| main.signal(main_signal.into())) {
-            Some(main) => _ = main.until(|process| process.exit()).await,
-            None => {
-                // An interactive shell ignores the first, and a stopped process needs the last.
-                for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCONT] {
-                    let _ = kill(Pid::from_raw(-1), signal);
-                }
-                reaped_until(&|| !cgroup::any_alive()).await;
+async fn obey(agent: Arc<Agent>, order: Order) {
+    match order {
+        Order::Agree(protocol) => agent.outbox.agree(protocol),
+        Order::Kill(id) => {
+            if let Ok(process) = agent.processes.find(&id).await {
+                process.kill();
             }
         }
-    };
-    let _ = tokio::time::timeout(grace, politely).await;
+        Order::Forget(id) => agent.processes.forget(&id),
+        Order::StepClock { micros } => step_clock(micros),
+        Order::Reject { dial } => agent.network.egress.reject(dial),
+        Order::Resolved { query, response } => agent.network.resolver.resolved(query, response),
+        Order::Sabotage { task, panic } => {
+            if !agent.supervisor.sabotage(&task, panic) {
+                warn!(task, "no such task can be sabotaged");
+            }
+        }
+    }
+}
+
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn step_clock(micros: i64) {
+    let right = Duration::from_micros((now().as_micros() as u64).saturating_add_signed(micros));
+    if let Err(error) = ClockId::CLOCK_REALTIME.set_time(TimeSpec::from_duration(right)) {
+        warn!(%error, "cannot set the clock");
+    }
+}
+
+async fn shut_down(agent: &Agent, grace: Duration, main_signal: u8) {
+    // Whatever outlasts the grace is killed.
+    let _ = timeout(grace, ask_to_end(agent, main_signal)).await;
     cgroup::kill_all();
-    let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
-    let _ = tokio::time::timeout(Duration::from_secs(5), reaped_until(&|| !cgroup::any_alive())).await;
+    signal_everyone(Signal::SIGKILL);
+    if timeout(KILLED_WITHIN, all_reaped(agent)).await.is_err() {
+        warn!("a process has outlived SIGKILL");
+    }
     // The exits are reported before the answer.
     tokio::task::yield_now().await;
     nix::unistd::sync();
 }
 
+async fn ask_to_end(agent: &Agent, main_signal: u8) {
+    // The main process goes first, and decides about its own children. The sandbox ends with it.
+    if let Ok(main) = agent.processes.find(&ProcessId::main()).await
+        && main.signal(main_signal.into())
+    {
+        main.until(|process| process.exit()).await;
+        return;
+    }
+    // An interactive shell ignores the first, and a stopped process needs the last.
+    for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCONT] {
+        signal_everyone(signal);
+    }
+    all_reaped(agent).await;
+}
+
+fn signal_everyone(signal: Signal) {
+    match kill(Pid::from_raw(-1), signal) {
+        Ok(()) | Err(Errno::ESRCH) => {}
+        Err(error) => warn!(%error, %signal, "cannot signal the guest's processes"),
+    }
+}
+
+async fn all_reaped(agent: &Agent) {
+    loop {
+        let reaped = agent.children.reaped.notified();
+        if !cgroup::any_alive() {
+            return;
+        }
+        reaped.await;
+    }
+}
+
 fn usage(agent: &Agent) -> Result<GuestUsage> {
-    let (memory, disk) = (root::memory()?, nix::sys::statvfs::statvfs("/")?);
+    let memory = root::memory()?;
+    let disk = nix::sys::statvfs::statvfs("/")?;
     Ok(GuestUsage {
         memory_total_bytes: memory.total,
         memory_available_bytes: memory.available,
@@ -155,8 +198,12 @@ fn kernel_log() -> Result<Vec<u8>> {
     const READ_ALL: i32 = 3;
     let mut log = vec![0_u8; 512 << 10];
     // SAFETY: the call writes at most that many bytes to the buffer.
-    let len = nix::errno::Errno::result(unsafe { libc::klogctl(READ_ALL, log.as_mut_ptr().cast(), log.len() as i32) })?;
-    // Each line begins with its level, as in `<6>`.
-    let lines = log[..len as usize].split_inclusive(|byte| *byte == b'\n');
-    Ok(lines.flat_map(|line| line.splitn(2, |byte| *byte == b'>').last()).flatten().copied().collect())
+    let len = Errno::result(unsafe { libc::klogctl(READ_ALL, log.as_mut_ptr().cast(), log.len() as i32) })?;
+    let mut text = Vec::new();
+    for line in log[..len as usize].split_inclusive(|byte| *byte == b'\n') {
+        // Each line begins with its level, as in `<6>`.
+        let start = line.iter().position(|byte| *byte == b'>').map_or(0, |end_of_level| end_of_level + 1);
+        text.extend_from_slice(&line[start..]);
+    }
+    Ok(text)
 }

@@ -4,40 +4,42 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use berth_protocol::accounts::entries;
-use berth_protocol::control::{Account, Fixtures};
+use berth_protocol::{Account, Fixtures};
 use nix::mount::MsFlags;
 
-use crate::root::{make_folder, mount_at};
-use crate::{Agent, accounts, net, setup};
+use crate::agent::Agent;
+use crate::root::{make_folder, make_parent, mount_at, put, unless_absent};
+use crate::{accounts, net};
 
-pub fn apply(agent: &Arc<Agent>, fixtures: &Fixtures) -> Result<()> {
+pub fn apply(agent: &Agent, fixtures: &Fixtures) -> Result<()> {
     for (folder, mode) in &fixtures.tmpfs {
         mount_at(folder, "tmpfs", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, &format!("mode={mode:o}"))?;
     }
     for (path, target) in fixtures.links.iter().filter(|(path, _)| !Path::new(path).is_symlink()) {
-        let _ = fs::remove_dir_all(path);
-        Path::new(path)
-            .parent()
-            .map_or(Ok(()), make_folder)
-            .and_then(|()| symlink(target, path))
-            .with_context(|| format!("linking {path}"))?;
+        link(path, target).with_context(|| format!("linking {path}"))?;
     }
-    fixtures.account.iter().try_for_each(add_account).context("adding an account")?;
+    if let Some(account) = &fixtures.account {
+        add_account(account).context("adding an account")?;
+    }
     for file in &fixtures.files {
-        setup::put(&file.path, file.mode, &file.text).with_context(|| format!("writing {}", file.path))?;
+        put(&file.path, file.mode, &file.text).with_context(|| format!("writing {}", file.path))?;
     }
     for (name, value) in &fixtures.sysctls {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
     }
-    fixtures
-        .host_ports
-        .iter()
-        .try_for_each(|port| net::lead_to_host(agent, *port))
-        .context("listening for the host's ports")
+    for port in &fixtures.host_ports {
+        net::lead_to_host(&agent.supervisor, *port).context("listening for the host's ports")?;
+    }
+    Ok(())
+}
+
+fn link(path: &str, target: &str) -> std::io::Result<()> {
+    unless_absent(fs::remove_dir_all(path))?;
+    make_parent(path)?;
+    symlink(target, path)
 }
 
 fn add_account(Account { name, id, home }: &Account) -> Result<()> {

@@ -3,113 +3,91 @@
 //! Run with arguments, it is instead one of its own helpers: the SFTP server, or an end of a copy.
 
 mod accounts;
+mod agent;
 mod cgroup;
 mod channels;
 mod children;
 mod control;
 mod fixtures;
+mod helper;
 mod net;
+mod outbox;
 mod processes;
 mod root;
 mod setup;
+mod sftp;
 mod spawn;
 mod ssh;
+mod stream;
 mod vsock_buffers;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::io;
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use berth_protocol::VSOCK_PORT;
-use berth_protocol::control::Notice;
+use anyhow::{Context, Result};
+use berth_protocol::{Notice, VSOCK_PORT};
+use berth_runtime::accept;
 use berth_runtime::fd::Fd;
-use berth_runtime::supervisor::Supervisor;
-use berth_runtime::{accept, copy};
 use nix::sys::reboot::{RebootMode, reboot};
 use vsock::{VMADDR_CID_ANY, VsockListener};
 
-/// The path by which a child starts one of the helpers.
-const HELPER: &str = "/proc/self/exe";
+use crate::agent::Agent;
 
-pub struct Agent {
-    children: children::Children,
-    processes: processes::Processes,
-    network: net::Network,
-    outbox: control::Outbox,
-    supervisor: Supervisor,
-}
+/// How long the keeper has to end the VM once it is told that the agent is failing. After that the console tells it.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
     if std::process::id() == 1 {
-        // SAFETY: nothing has run yet, so there is one thread.
-        unsafe { berth_runtime::bulk::keep_freed_frames() };
-        let Err(error) = runtime().and_then(|runtime| runtime.block_on(init()));
-        // Unlike the console, the kernel's log is written out before the call returns.
-        let _ = std::fs::write("/dev/kmsg", format!("<0>berth-agent: {error:#}\n"));
-        let _ = reboot(RebootMode::RB_AUTOBOOT);
+        let Err(error) = run_as_init();
+        halt(&error);
         return ExitCode::FAILURE;
     }
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
-    helper(&arguments).map_or_else(
-        |error| {
+    match helper::run(&arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("{error}");
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
-}
-
-fn runtime() -> Result<tokio::runtime::Runtime> {
-    // Looking for events often keeps a short exec from waiting behind a bulk stream.
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().event_interval(7).build()?)
-}
-
-fn helper(arguments: &[OsString]) -> Result<()> {
-    let output = || {
-        io::BufWriter::with_capacity(
-            128 << 10,
-            std::fs::File::from(nix::unistd::dup(io::stdout()).expect("stdout is open")),
-        )
-    };
-    match arguments {
-        [job] if job == "sftp" => runtime()?.block_on(ssh::sftp::serve()),
-        [job, path] if job == "pack" => Ok(copy::pack(Path::new(path), output())?),
-        [job, path] if job == "unpack" => {
-            Ok(copy::unpack(io::BufReader::with_capacity(128 << 10, io::stdin()), None, Path::new(path), 0o7777)?)
         }
-        _ => bail!("berth-agent runs only as PID 1 of a berth guest"),
     }
 }
 
-async fn init() -> Result<Infallible> {
+fn run_as_init() -> Result<Infallible> {
+    // SAFETY: nothing has run yet, so there is one thread.
+    unsafe { berth_runtime::bulk::keep_freed_frames() };
+    // Looking for events often keeps a short exec from waiting behind a bulk stream.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().event_interval(7).build()?;
+    runtime.block_on(serve())
+}
+
+async fn serve() -> Result<Infallible> {
     root::mount_all().context("mounting the root")?;
-    let memory = root::memory()?;
-    let agent = Arc::new(Agent {
-        children: children::Children::new(memory).context("preparing for processes")?,
-        processes: processes::Processes::new(memory.total),
-        network: net::Network::new().context("setting up the network")?,
-        outbox: control::Outbox::default(),
-        supervisor: Supervisor::default(),
-    });
-    let listener =
-        Fd::new(VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?)?;
+    let agent = Arc::new(Agent::start()?);
+    let listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?;
+    let listener = Fd::new(listener)?;
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
-    let (reaper, server, controller) = (agent.clone(), agent.clone(), agent.clone());
-    agent.supervisor.watch("reaper", async move { reaper.children.reap().await });
+    let server = agent.clone();
     agent.supervisor.watch("vsock listener", async move {
         accept::serve(&listener, |socket| _ = tokio::spawn(channels::serve(server.clone(), socket))).await
     });
-    net::start(&agent).context("starting the network")?;
-    agent.supervisor.watch("control", async move { control::run(&controller).await });
+    agent.supervisor.watch("control", control::run(agent.clone()));
 
     let death = agent.supervisor.death().await;
     agent.outbox.notify(Notice::Failing(death.to_string()));
     nix::unistd::sync();
-    // The keeper ends the VM on hearing that. Should it not hear, the console tells it.
-    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    tokio::time::sleep(LAST_WORDS).await;
     Err(death.into())
+}
+
+/// Says why the agent cannot go on, and ends the VM.
+fn halt(error: &anyhow::Error) {
+    // Unlike the console, the kernel's log is written out before the call returns.
+    if std::fs::write("/dev/kmsg", format!("<0>berth-agent: {error:#}\n")).is_err() {
+        eprintln!("berth-agent: {error:#}");
+    }
+    let Err(errno) = reboot(RebootMode::RB_AUTOBOOT);
+    eprintln!("berth-agent: cannot reboot: {errno}");
 }

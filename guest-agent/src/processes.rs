@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_protocol::control::{Notice, ProcessReport};
-use berth_protocol::message::{Attached, PerStream, ProcessId, Refusal, Stream, View, WindowSize};
-use berth_protocol::process::{NextInput, Process, ReaderId};
-use berth_protocol::table::{KEPT_PER_STREAM, Key, Table, budget_for};
+use berth_protocol::{
+    Attached, Code, ExitStatus, KEPT_PER_STREAM, Key, NextInput, Notice, PerStream, Process, ProcessId, ProcessReport,
+    ReaderId, Refusal, Stream, Table, View, WindowSize, budget_for,
+};
 use berth_runtime::bulk::Bulk;
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
-use crate::Agent;
-use crate::children::{self, Child, Command};
+use crate::cgroup::Cgroup;
+use crate::children::{self, Child, Children, Command};
+use crate::outbox::Outbox;
 
 /// The pipes of bulk streams. What waits in one is charged to its writer, which for input is the agent.
 const OUTPUT_PIPE: i32 = 1 << 20;
@@ -43,12 +44,14 @@ struct State {
 pub struct Processes {
     state: Mutex<State>,
     started: Notify,
+    children: Arc<Children>,
+    outbox: Arc<Outbox>,
 }
 
 /// One process. It stays safe to use after the table has forgotten that.
 #[derive(Clone)]
 pub struct Handle {
-    agent: Arc<Agent>,
+    processes: Arc<Processes>,
     live: Arc<Live>,
 }
 
@@ -61,11 +64,13 @@ pub struct Start {
 }
 
 impl Processes {
-    pub fn new(memory_bytes: u64) -> Self {
+    pub fn new(memory_bytes: u64, children: Arc<Children>, outbox: Arc<Outbox>) -> Self {
         let table = Table::new(KEPT_PER_STREAM, budget_for(memory_bytes));
         Self {
             state: Mutex::new(State { table, live: BTreeMap::new(), starting: HashSet::new() }),
             started: Notify::new(),
+            children,
+            outbox,
         }
     }
 
@@ -83,64 +88,66 @@ impl Processes {
             live.changed.notify_waiters();
         }
     }
-}
 
-/// The process `id`, once any start under that id has been decided.
-pub async fn find(agent: &Arc<Agent>, id: &ProcessId) -> Result<Handle, Refusal> {
-    loop {
-        let started = agent.processes.started.notified();
-        {
-            let state = agent.processes.state.lock();
-            if !state.starting.contains(id) {
-                let live = state.table.find(id).and_then(|key| state.live.get(&key));
-                let handle = live.map(|live| Handle { agent: agent.clone(), live: live.clone() });
-                return handle.ok_or_else(|| Refusal::NoSuchProcess(id.clone()));
+    /// The process `id`, once any start under that id has been decided.
+    pub async fn find(self: &Arc<Self>, id: &ProcessId) -> Result<Handle, Refusal> {
+        loop {
+            let started = self.started.notified();
+            {
+                let state = self.state.lock();
+                if !state.starting.contains(id) {
+                    return match state.table.find(id).and_then(|key| state.live.get(&key)) {
+                        Some(live) => Ok(Handle { processes: self.clone(), live: live.clone() }),
+                        None => Err(Refusal::NoSuchProcess(id.clone())),
+                    };
+                }
             }
+            started.await;
         }
-        started.await;
     }
-}
 
-/// Attaches to the process `id`, after starting it if need be. It must not be cancelled.
-pub async fn open(
-    agent: &Arc<Agent>,
-    id: ProcessId,
-    start: Option<Start>,
-    view: View,
-) -> Result<(Handle, ReaderId, Attached), Refusal> {
-    let handle = match (find(agent, &id).await, start) {
-        (Err(_), Some(start)) => begin(agent, id, start).await?,
-        (found, _) => found?,
-    };
-    // Nothing has been awaited since the start, so no output was read before this first client was there.
-    let attached = handle.update(|process| process.attach(view));
-    let (reader, attached) =
-        attached.unwrap_or_else(|| Err(Refusal::Other("the process has been forgotten".into())))?;
-    Ok((handle, reader, attached))
-}
+    /// Attaches to the process `id`, after starting it if need be. It must not be cancelled.
+    pub async fn open(
+        self: &Arc<Self>,
+        id: ProcessId,
+        start: Option<Start>,
+        view: View,
+    ) -> Result<(Handle, ReaderId, Attached), Refusal> {
+        let handle = match (self.find(&id).await, start) {
+            (Err(_), Some(start)) => self.begin(id, start).await?,
+            (found, _) => found?,
+        };
+        // Nothing has been awaited since the start, so no output was read before this first client was there.
+        let Some(attachment) = handle.update(|process| process.attach(view)) else {
+            return Err(Refusal::new(Code::NoSuchProcess, "the process has been forgotten"));
+        };
+        let (reader, attached) = attachment?;
+        Ok((handle, reader, attached))
+    }
 
-async fn begin(agent: &Arc<Agent>, id: ProcessId, start: Start) -> Result<Handle, Refusal> {
-    let command = start.command?;
-    agent.processes.state.lock().starting.insert(id.clone());
-    let child = agent.children.start(command).await;
-    let mut state = agent.processes.state.lock();
-    state.starting.remove(&id);
-    agent.processes.started.notify_waiters();
-    let mut child = child?;
-    let terminal = child.stderr.is_none();
-    let key = state.table.insert(id.clone(), Process::new(child.pid as u32, terminal, child.stdin.is_some()));
-    let outputs = Mutex::new(PerStream { stdout: Some(child.stdout.clone()), stderr: child.stderr.take() });
-    let live = Arc::new(Live { key, changed: Notify::new(), kill: Notify::new(), outputs, terminal });
-    state.live.insert(key, live.clone());
-    let handle = Handle { agent: agent.clone(), live };
-    tokio::spawn(handle.clone().tend(child, start.timeout, start.helper));
-    Ok(handle)
+    async fn begin(self: &Arc<Self>, id: ProcessId, start: Start) -> Result<Handle, Refusal> {
+        let command = start.command?;
+        self.state.lock().starting.insert(id.clone());
+        let child = self.children.start(command).await;
+        let mut state = self.state.lock();
+        state.starting.remove(&id);
+        self.started.notify_waiters();
+        let mut child = child?;
+        let terminal = child.stderr.is_none();
+        let key = state.table.insert(id.clone(), Process::new(child.pid as u32, terminal, child.stdin.is_some()));
+        let outputs = Mutex::new(PerStream { stdout: Some(child.stdout.clone()), stderr: child.stderr.take() });
+        let live = Arc::new(Live { key, changed: Notify::new(), kill: Notify::new(), outputs, terminal });
+        state.live.insert(key, live.clone());
+        let handle = Handle { processes: self.clone(), live };
+        tokio::spawn(handle.clone().tend(child, start.timeout, start.helper));
+        Ok(handle)
+    }
 }
 
 impl Handle {
     /// Looks at the process, or changes it in a way that nobody waits for.
     pub fn with<T>(&self, look: impl FnOnce(&mut Process) -> T) -> Option<T> {
-        self.agent.processes.state.lock().table.get(self.live.key).map(look)
+        self.processes.state.lock().table.get(self.live.key).map(look)
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Process) -> T) -> Option<T> {
@@ -162,8 +169,10 @@ impl Handle {
 
     /// Tells whether the process was still running.
     pub fn signal(&self, signal: i32) -> bool {
-        let pid = self.with(|process| process.exit().is_none().then_some(process.pid)).flatten();
-        pid.inspect(|pid| children::signal_group(*pid as i32, signal)).is_some()
+        let running = self.with(|process| process.exit().is_none().then_some(process.pid));
+        let Some(Some(pid)) = running else { return false };
+        children::signal_group(pid as i32, signal);
+        true
     }
 
     /// Kills the process and all that it started, unless it has exited.
@@ -176,12 +185,16 @@ impl Handle {
     }
 
     pub fn resize(&self, size: WindowSize) {
-        self.terminal().into_iter().for_each(|terminal| children::resize(&terminal, size));
+        if let Some(terminal) = self.terminal() {
+            children::resize(&terminal, size);
+        }
     }
 
+    /// Asks the program in the foreground of a terminal to draw its screen again.
     pub fn redraw(&self) {
-        if let Some(Ok(group)) =
-            self.terminal().map(nix::unistd::tcgetpgrp).filter(|group| group.is_ok_and(|group| group.as_raw() > 1))
+        if let Some(terminal) = self.terminal()
+            && let Ok(group) = nix::unistd::tcgetpgrp(terminal)
+            && group.as_raw() > 1
         {
             children::signal_group(group.as_raw(), libc::SIGWINCH);
         }
@@ -199,47 +212,59 @@ impl Handle {
     }
 
     fn append(&self, stream: Stream, data: Vec<u8>) {
-        self.agent.processes.state.lock().table.append(self.live.key, stream, data);
+        self.processes.state.lock().table.append(self.live.key, stream, data);
         self.live.changed.notify_waiters();
     }
 
     async fn tend(self, child: Child, timeout: Option<Duration>, helper: bool) {
-        let Child { stdin, cgroup, mut exit, stdout, .. } = child;
+        let Child { stdin, cgroup, exit, stdout, .. } = child;
         drop(stdout);
-        let await_exit = async {
-            let deadline = async {
-                match timeout {
-                    Some(timeout) => tokio::time::sleep(timeout).await,
-                    None => std::future::pending().await,
-                }
-            };
-            let (status, timed_out) = tokio::select! {
-                biased;
-                status = &mut exit => (Some(status), false),
-                () = self.live.kill.notified() => (None, false),
-                () = deadline => (None, true),
-            };
-            let status = match status {
-                Some(status) => status,
-                None => {
-                    cgroup.kill();
-                    exit.await
-                }
-            };
-            let Ok(mut status) = status else { return };
-            status.timed_out = timed_out;
-            for stream in Stream::BOTH {
-                let source = self.live.outputs.lock()[stream].clone();
-                source.into_iter().for_each(|source| self.append(stream, children::drain(&source)));
-            }
-            self.update(|process| process.exited(status));
-            let report = self.agent.processes.state.lock().table.report(self.live.key).filter(|_| !helper);
-            report.into_iter().for_each(|report| self.agent.outbox.notify(Notice::Process(report)));
+        let end = async {
+            let Some(status) = self.await_exit(exit, &cgroup, timeout).await else { return };
+            self.record_exit(status, helper);
             // The clients hear first.
             tokio::task::yield_now().await;
-            self.agent.children.release(cgroup);
+            self.processes.children.release(cgroup);
         };
-        tokio::join!(await_exit, self.read(Stream::Stdout), self.read(Stream::Stderr), self.write(stdin));
+        tokio::join!(end, self.read(Stream::Stdout), self.read(Stream::Stderr), self.write(stdin));
+    }
+
+    /// Kills the process if that is asked for, or its time is up. `None` if the reaper has died.
+    async fn await_exit(
+        &self,
+        mut exit: oneshot::Receiver<ExitStatus>,
+        cgroup: &Cgroup,
+        timeout: Option<Duration>,
+    ) -> Option<ExitStatus> {
+        let deadline = async {
+            match timeout {
+                Some(timeout) => tokio::time::sleep(timeout).await,
+                None => std::future::pending().await,
+            }
+        };
+        let timed_out = tokio::select! {
+            biased;
+            status = &mut exit => return status.ok(),
+            () = self.live.kill.notified() => false,
+            () = deadline => true,
+        };
+        cgroup.kill();
+        Some(ExitStatus { timed_out, ..exit.await.ok()? })
+    }
+
+    /// All that the process wrote comes before its status.
+    fn record_exit(&self, status: ExitStatus, helper: bool) {
+        for stream in Stream::BOTH {
+            let source = self.live.outputs.lock()[stream].clone();
+            if let Some(source) = source {
+                self.append(stream, children::drain(&source));
+            }
+        }
+        self.update(|process| process.exited(status));
+        let report = self.processes.state.lock().table.report(self.live.key);
+        if !helper && let Some(report) = report {
+            self.processes.outbox.notify(Notice::Process(report));
+        }
     }
 
     /// Goes on after the exit, for what a background child still writes.
@@ -266,8 +291,8 @@ impl Handle {
         }
         // A terminal stays open until the exit: closing it would hang up a process that merely closed its streams.
         if self.live.terminal && stream == Stream::Stdout {
-            self.until(|process| process.exit().or(self.live.outputs.lock().stdout.is_none().then(Default::default)))
-                .await;
+            let hung_up = || self.live.outputs.lock().stdout.is_none();
+            self.until(|process| (process.exit().is_some() || hung_up()).then_some(())).await;
         } else {
             self.live.outputs.lock()[stream] = None;
             let _ = tokio::time::timeout(EXIT_FOLLOWS, self.until(|process| process.exit())).await;

@@ -1,7 +1,8 @@
 //! The guest's file systems: the image under the sandbox's disk, moved onto `/`.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, chroot, symlink};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -25,8 +26,39 @@ pub fn figure(table: &str, key: &str) -> Option<u64> {
     table.split_whitespace().skip_while(|word| *word != key).nth(1)?.parse().ok()
 }
 
-pub fn make_folder(path: impl AsRef<Path>) -> std::io::Result<()> {
+pub fn make_folder(path: impl AsRef<Path>) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
+pub fn make_parent(path: &str) -> io::Result<()> {
+    Path::new(path).parent().map_or(Ok(()), make_folder)
+}
+
+/// Puts a file at `path`, whatever is there: nothing, another file or a link.
+pub fn put(path: &str, mode: u32, text: &str) -> io::Result<()> {
+    let unfinished = format!("{path}.berth");
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(mode).custom_flags(libc::O_NOFOLLOW);
+    let mut file = match options.open(&unfinished) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            make_parent(path)?;
+            options.open(&unfinished)?
+        }
+        opened => opened?,
+    };
+    file.write_all(text.as_bytes())?;
+    file.set_permissions(fs::Permissions::from_mode(mode))?;
+    // Renaming over a file would make ext4 write the new one out at once.
+    unless_absent(fs::remove_file(path))?;
+    fs::rename(unfinished, path)
+}
+
+/// The outcome of a removal, which has succeeded if there was nothing to remove.
+pub fn unless_absent(removal: io::Result<()>) -> io::Result<()> {
+    match removal {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
 }
 
 pub fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &str) -> Result<()> {

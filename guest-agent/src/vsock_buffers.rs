@@ -3,12 +3,13 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 
-use berth_protocol::frame::Frame;
+use berth_protocol::Frame;
 use berth_runtime::bulk::Bulk;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tracing::warn;
 
 /// The vmm's window, which is twice Linux's default.
 const WIDE: u64 = 512 << 10;
@@ -22,7 +23,9 @@ static PLACES: Semaphore = Semaphore::const_new(8);
 /// Linux otherwise also waits for half of the send buffer to be free, and the vmm gives packets back late to save
 /// interrupts. That buffer's size is only a figure: credit bounds what is really held.
 pub fn link(socket: Fd) -> Link {
-    let _ = setsockopt(&socket, sockopt::SndBufForce, &(256 << 20));
+    if let Err(error) = setsockopt(&socket, sockopt::SndBufForce, &(256 << 20)) {
+        warn!(%error, "cannot enlarge a vsock connection's send buffer");
+    }
     Link::new(socket)
 }
 

@@ -14,6 +14,14 @@ const FAULTS: [&str; 11] = [
     "panic", "full guest disk", "full host disk", "no descriptors", "clock jump",
 ];
 
+/// Lines for a forwarded port: enough that a fault can fall in the middle of them.
+const ECHOED: usize = 20_000;
+
+/// `None` if the forward, the connection or the stream has failed.
+fn echo_through(forwarder: &mut Running) -> Option<Vec<u8>> {
+    exchange(forwarder.line().parse().ok()?, seq(ECHOED).as_bytes()).ok()
+}
+
 /// One client of each kind. Any may fail during a fault, but none may be told something untrue.
 fn load(home: &Home, kind: usize) {
     let ran = match kind {
@@ -22,8 +30,11 @@ fn load(home: &Home, kind: usize) {
         2 => home.shell("berth cp s:/synced copy || exit; cat copy; exit 7"),
         _ => {
             let mut forwarder = home.berth("forward s 0:7").start();
-            let echo = forwarder.line().parse().ok().and_then(|address| exchange(address, b"echo").ok());
-            return assert!(echo.is_none_or(|echo| b"echo".starts_with(&echo)));
+            // A stream that is cut must end in an error, so one that ends cleanly has to be whole.
+            if let Some(echo) = echo_through(&mut forwarder) {
+                assert!(echo == seq(ECHOED).as_bytes(), "a stream ended cleanly after {} bytes", echo.len());
+            }
+            return;
         }
     };
     let expected = seq(20_000);
@@ -91,6 +102,7 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
         home.ok("create --name s --disk 32M -m 256M builtin");
         home.guest("seq 20000 >/synced; sync").ok();
         home.serve(7, "nc -ll -p 7 -e cat");
+        assert!(echo_through(&mut home.berth("forward s 0:7").start()).is_some(), "the load fails with no fault");
         let (fault, over) =
             (FAULTS.get(round).copied().unwrap_or(FAULTS[random.usize(..FAULTS.len())]), AtomicBool::new(false));
         let state = std::thread::scope(|scope| {

@@ -1,8 +1,11 @@
-//! Stored formats, settings files and help.
+//! Stored formats, the protocol's versions, the keeper's log, settings files and help.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
-use serde_json::json;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
@@ -41,14 +44,85 @@ fn a_newer_format_is_refused_and_left_untouched() {
     home.shell("diff -r home before").ok();
 }
 
+/// The frames are spelled out as the release sends and reads them, so no change to berth's types can move both ends.
 #[test]
-fn a_sandbox_stays_usable_when_its_program_is_replaced() {
+fn a_client_of_protocol_one_is_answered_in_protocol_one() {
+    let home = Home::with_sandbox("");
+    let spec: Value = serde_json::from_slice(&fs::read(home.path("home/sandboxes/s/spec.json")).unwrap()).unwrap();
+    let start = |user: &str, offer: Option<Value>| {
+        let process = json!({
+            "argv": ["echo", "hi"], "env": [], "workdir": null, "user": user, "terminal": null, "stdin": false, "timeout": null
+        });
+        let view = json!({ "Follow": { "from": "Oldest", "input": false } });
+        let call =
+            json!({ "start": { "id": user, "durable": true, "spec": process, "view": view, "on_disconnect": "keep" } });
+        let mut envelope = json!({ "sandbox": spec["id"], "generation": 1, "call": call });
+        if let Some(offer) = offer {
+            envelope["protocol"] = offer;
+        }
+        call_keeper(&home, &envelope)
+    };
+    let answer = start("root", None);
+    let stdout = [5, 3, 0, 0, b'h', b'i', b'\n'];
+    assert!(answer.windows(stdout.len()).any(|frame| frame == stdout), "{answer:?}");
+
+    let (message, refused, other, failed) = (3, 2, 9, 10);
+    let tags = |answer: Vec<u8>| [answer[0], answer[4], answer[5]];
+    assert_eq!(tags(start("nobody-here", None)), [message, refused, other]);
+    let newer = start("nobody-here", Some(json!({ "version": 99, "capabilities": ["teleport"] })));
+    assert!(String::from_utf8_lossy(&newer).contains("no_such_user"));
+    assert_eq!(tags(newer), [message, refused, failed]);
+}
+
+#[test]
+fn a_call_from_a_newer_client_is_refused_by_name() {
+    let home = Home::with_sandbox("");
+    let spec: Value = serde_json::from_slice(&fs::read(home.path("home/sandboxes/s/spec.json")).unwrap()).unwrap();
+    let protocol = json!({ "version": 2, "capabilities": ["teleport"] });
+    let envelope = json!({ "sandbox": spec["id"], "generation": 1, "protocol": protocol, "call": { "teleport": {} } });
+    let answer = String::from_utf8_lossy(&call_keeper(&home, &envelope)).into_owned();
+    assert!(["outdated", "lacks teleport", "berth start s"].iter().all(|words| answer.contains(words)), "{answer}");
+    home.ok("exec s true");
+}
+
+/// Sends an `open` frame of version 1, and returns all that comes back.
+fn call_keeper(home: &Home, envelope: &Value) -> Vec<u8> {
+    let body = [&[1, 0], envelope.to_string().as_bytes()].concat();
+    let mut keeper = UnixStream::connect(home.path("home/sandboxes/s/socket")).unwrap();
+    keeper.write_all(&[&[1], &(body.len() as u32).to_le_bytes()[..3], &body].concat()).unwrap();
+    let mut answer = Vec::new();
+    keeper.read_to_end(&mut answer).unwrap();
+    answer
+}
+
+#[test]
+fn a_sandbox_keeps_format_one_until_it_uses_something_newer() {
+    let home = Home::with_sandbox("");
+    home.ok("create --name loud --log-level debug builtin");
+    let format = |name: &str| {
+        let spec = fs::read(home.path(&format!("home/sandboxes/{name}/spec.json"))).unwrap();
+        serde_json::from_slice::<Value>(&spec).unwrap()["version"].clone()
+    };
+    assert_eq!([format("s"), format("loud")], [1, 2]);
+    for name in ["s", "loud"] {
+        assert_eq!(home.run(&format!("exec --user nobody-here {name} true")).code, 125);
+    }
+    assert!(!home.ok("logs --keeper s").contains("DEBUG"));
+    home.run("kill s/absent").refused(&["absent"]);
+    home.run("kill loud/absent").refused(&["absent"]);
+    assert!(home.ok("logs --keeper loud").contains("refused a call code=no_such_process"));
+}
+
+#[test]
+fn the_keepers_log_tells_why_a_sandbox_crashed_and_holds_no_secret() {
     let home = Home::new();
-    fs::copy(program(), home.path("old")).unwrap();
-    assert_eq!(
-        home.shell("./old create --name s builtin; rm old; berth exec s echo alive; berth stop s").ok(),
-        "s\nalive\ns\n"
-    );
+    home.berth("create --name s -e TOKEN=hunter2 builtin").env("BERTH_LOG", "trace").run().ok();
+    home.ok("exec -e OTHER=hunter2 s echo hunter2");
+    signal(home.pid("vmm"), Signal::SIGKILL);
+    eventually("the crash is listed", || home.state() == "crashed");
+    let log = home.ok("logs --keeper s");
+    assert!(log.contains("the agent has connected") && log.contains("crashed") && !log.contains("hunter2"), "{log}");
+    home.berth("ps").env("BERTH_LOG", "loud").run().refused(&["loud", "debug"]);
 }
 
 #[test]

@@ -14,17 +14,13 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Code, Streaming};
 
-use self::proto::compute_driver_client::ComputeDriverClient;
-use self::proto::watch_event::Payload;
-use self::proto::*;
 use crate::harness::*;
 use crate::images::request_head;
 use crate::layers::{Layer, gzip, layout};
-
-mod proto {
-    #![allow(clippy::large_enum_variant)]
-    tonic::include_proto!("openshell.compute.v1");
-}
+use crate::released::released_program;
+use berth_openshell::server::proto::compute_driver_client::ComputeDriverClient;
+use berth_openshell::server::proto::watch_event::Payload;
+use berth_openshell::server::proto::*;
 
 /// Tells the gateway what it has found, through the endpoint that it was given.
 const SUPERVISOR: &str = r#"#!/bin/sh
@@ -166,6 +162,27 @@ fn a_sandbox_goes_through_the_gateways_whole_sequence() {
         assert!(!client.delete_sandbox(by_id("a")).await.unwrap().into_inner().deleted);
     });
     gateway.home.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "needs the release"]
+fn a_sandbox_that_the_released_driver_has_stored_starts_under_this_one() {
+    let gateway = Gateway::new();
+    gateway.home.tool(released_program()).args(["serve", "--install", "drivers", "--force"]).run().ok();
+    block_on(async {
+        let (driver, mut client) = gateway.driver(&[]).await;
+        client.create_sandbox(request("a", |_| {})).await.unwrap();
+        assert!(gateway.supervisor_says().ends_with(" 1"));
+        client.stop_sandbox(by_id("a")).await.unwrap();
+        driver.signal(SIGTERM);
+        driver.finish().ok();
+
+        gateway.home.ok("serve --install drivers --force");
+        let (_driver, mut client) = gateway.driver(&[]).await;
+        until(&mut client.watch_sandboxes(Nothing {}).await.unwrap().into_inner(), "ComputeStopped").await;
+        client.start_sandbox(by_id("a")).await.unwrap();
+        assert_eq!(gateway.supervisor_says(), "demo t0ken 600 root 755 sandbox 1 mine 2");
+    });
 }
 
 #[test]

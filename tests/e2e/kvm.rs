@@ -123,7 +123,7 @@ fn freed_memory_and_disk_go_back_to_the_host() {
     let status = format!("/proc/{}/status", home.pid("vmm"));
     let used = || {
         (
-            berth_vmm::host::proc_bytes(&status, "RssAnon:").unwrap(),
+            home.shell(&format!("awk '/RssAnon/ {{print $2}}' {status}")).ok().trim().parse::<u64>().unwrap() << 10,
             home.json("stats s")["host_disk_bytes"].as_u64().unwrap(),
         )
     };

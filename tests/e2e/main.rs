@@ -16,4 +16,5 @@ mod lifecycle;
 mod network;
 mod ports;
 mod processes;
+mod released;
 mod ssh;

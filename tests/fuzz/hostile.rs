@@ -3,8 +3,7 @@
 
 mod targets;
 
-use berth_protocol::frame::Frame;
-use berth_protocol::message::{Attached, Message, Stream};
+use berth_protocol::{Attached, Frame, Message, Stream};
 use tar::EntryType::{self, Directory, Link, Regular, Symlink};
 
 /// Names are written as they are, with none of the tar crate's checks.

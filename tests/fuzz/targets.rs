@@ -3,15 +3,11 @@
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-use berth_protocol::channel::{Channel, ChannelKind};
-use berth_protocol::control::Hello;
-use berth_protocol::frame::Frame;
-use berth_protocol::message::{Position, Request, View};
-use berth_protocol::process::Process;
+use berth_protocol::{Channel, ChannelKind, Frame, Hello, Position, Process, Request, View};
 use berth_vmm::virtio::mock::{Driver, memory};
 use berth_vmm::virtio::vsock::Vsock;
 use berth_vmm::virtio::vsock::packet::{Header, Ports};
-use berth_vmm::virtio::{balloon, block::Block};
+use berth_vmm::virtio::{Device, balloon::Balloon, block::Block};
 
 pub type Target = fn(&[u8]);
 
@@ -39,12 +35,12 @@ fn queues(input: &[u8]) {
         first.scribble(input);
         second.scribble(input);
         let _ = match device {
-            0 => Block::new(file(&[], 1 << 16), false).unwrap().turn(&memory, &mut first.queue),
-            1 => balloon::turn(&memory, &mut first.queue, false),
+            0 => Block::new(file(&[], 1 << 16), false).unwrap().serve(&memory, &mut [first.queue]),
+            1 => Balloon::new(false).serve(&memory, &mut [Driver::new(&memory, 1).queue, second.queue, first.queue]),
             _ => {
                 let mut vsock = Vsock::new(1, UnixStream::pair().unwrap().0).unwrap();
                 vsock.connect(1, UnixStream::pair().unwrap().0);
-                vsock.turn(&memory, &mut first.queue, &mut second.queue).map(|turn| turn.more)
+                vsock.turn(&memory, &mut first.queue, &mut second.queue)
             }
         };
     }
@@ -83,15 +79,10 @@ fn frames(input: &[u8]) {
     let (mut buffer, mut process) = (input.into(), Process::new(2, false, true));
     let (reader, attached) = process.attach(View::Follow { from: Position::START, input: true }).unwrap();
     let (mut progress, mut channels) =
-        (berth_protocol::progress::Progress::new(&attached), [ChannelKind::Exec, ChannelKind::Ssh].map(Channel::new));
+        (berth_protocol::Progress::new(&attached), [ChannelKind::Exec, ChannelKind::Ssh].map(Channel::new));
     while let Ok(Some(frame)) = Frame::decode(&mut buffer) {
         channels.iter_mut().for_each(|channel| _ = (channel.from_guest(&frame), channel.from_client(&frame)));
-        let _ = (
-            frame.clone().into_open::<Hello>(),
-            progress.receive(frame.clone()),
-            progress.spend(9),
-            process.poll(reader),
-        );
+        let _ = (Hello::parse(frame.clone()), progress.receive(frame.clone()), progress.spend(9), process.poll(reader));
         match (frame.clone().into_open(), frame) {
             (Ok(Request::Attach { view, .. }), _) => _ = process.attach(view),
             (_, Frame::Input(data)) => _ = process.receive_input(reader, data),

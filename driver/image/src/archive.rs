@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::oci::{Digest, Layer, MAX_DOCUMENT, Manifest, Plan, parse};
+use crate::digest::Digest;
+use crate::error::{Error, at, malformed};
+use crate::oci::{Layer, MAX_DOCUMENT, Manifest, Plan, parse};
+use crate::reference::Reference;
 use crate::stream::{decompressed, is_compressed};
 use crate::tree::names;
-use crate::{Error, Reference, at, malformed};
 
 /// An image with its names. One that is unusable is an error only if it is picked.
 pub type Member = (Vec<String>, Result<Plan, Error>);

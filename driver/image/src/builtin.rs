@@ -6,8 +6,9 @@ use std::process::Command;
 
 use tar::{EntryType, Header};
 
-use crate::oci::{Config, Digest, Layer, Plan};
-use crate::{Error, at};
+use crate::digest::Digest;
+use crate::error::{Error, at};
+use crate::oci::{Config, Layer, Plan};
 
 /// The first of `preferred` and the usual places that holds a program with no dynamic loader.
 pub fn find_busybox(preferred: &[PathBuf]) -> Option<PathBuf> {

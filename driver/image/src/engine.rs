@@ -5,8 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::oci::{Digest, MAX_DOCUMENT};
-use crate::{Error, Reference, malformed};
+use crate::digest::Digest;
+use crate::error::{Error, malformed};
+use crate::oci::MAX_DOCUMENT;
+use crate::reference::Reference;
 
 fn socket() -> Result<PathBuf, Error> {
     let unreachable = |why: &str| Error::Unreachable("a Docker or Podman engine".into(), why.into());

@@ -6,15 +6,84 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{Immutable, IntoBytes};
+
 use crate::tree::{Content, Node, ROOT, Tree};
 
 const BLOCK: usize = 4096;
-const INODE: usize = 64;
+const INODE: usize = size_of::<Inode>();
 /// Inode numbers count slots of this size.
 const SLOT: usize = 32;
-const DIRENT: usize = 12;
+const DIRENT: usize = size_of::<Dirent>();
 const XATTR_HEADER: usize = 12;
 const BUFFER: usize = 1 << 20;
+
+const SUPERBLOCK_OFFSET: u64 = 1024;
+const MAGIC: u32 = 0xe0f5_e1e2;
+/// In `i_format`: an extended inode whose data is in plain blocks.
+const EXTENDED_AND_PLAIN: u16 = 1;
+/// The types of file, in the order of their numbers in a folder's entry, from 1.
+const FILE_TYPES: [u32; 7] =
+    [libc::S_IFREG, libc::S_IFDIR, libc::S_IFCHR, libc::S_IFBLK, libc::S_IFIFO, libc::S_IFSOCK, libc::S_IFLNK];
+
+/// `erofs_super_block`, as far as it is not zero.
+#[derive(Default, IntoBytes, Immutable)]
+#[repr(C)]
+struct Superblock {
+    magic: U32,
+    checksum: U32,
+    feature_compat: U32,
+    blkszbits: u8,
+    sb_extslots: u8,
+    root_nid: U16,
+    inos: U64,
+    build_time: U64,
+    build_time_nsec: U32,
+    blocks: U32,
+    meta_blkaddr: U32,
+    xattr_blkaddr: U32,
+    uuid: [u8; 16],
+}
+
+/// `erofs_inode_extended`.
+#[derive(Default, IntoBytes, Immutable)]
+#[repr(C)]
+struct Inode {
+    format: U16,
+    xattr_icount: U16,
+    mode: U16,
+    reserved: U16,
+    size: U64,
+    /// Its first block, or for a device its number.
+    raw_blkaddr: U32,
+    ino: U32,
+    uid: U32,
+    gid: U32,
+    mtime: U64,
+    mtime_nsec: U32,
+    nlink: U32,
+    reserved2: [u8; 16],
+}
+
+/// `erofs_dirent`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Dirent {
+    nid: U64,
+    nameoff: U16,
+    file_type: u8,
+    reserved: u8,
+}
+
+/// `erofs_xattr_entry`, which the name and the value follow.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct XattrEntry {
+    name_len: u8,
+    name_index: u8,
+    value_size: U16,
+}
 
 /// An extended attribute as an inode holds it. `None` for one that the guest could not use, or that would steer its overlay.
 pub fn xattr(name: &[u8], value: &[u8]) -> Option<Vec<u8>> {
@@ -27,8 +96,12 @@ pub fn xattr(name: &[u8], value: &[u8]) -> Option<Vec<u8>> {
     ];
     let (index, rest) =
         prefixes.into_iter().find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix.as_bytes())?)))?;
-    let lengths = [[u8::try_from(rest.len()).ok()?, index], u16::try_from(value.len()).ok()?.to_le_bytes()];
-    let mut entry = [lengths.as_flattened(), rest, value].concat();
+    let header = XattrEntry {
+        name_len: u8::try_from(rest.len()).ok()?,
+        name_index: index,
+        value_size: u16::try_from(value.len()).ok()?.into(),
+    };
+    let mut entry = [header.as_bytes(), rest, value].concat();
     entry.resize(entry.len().next_multiple_of(4), 0);
     (!name.starts_with(b"trusted.overlay.")).then_some(entry)
 }
@@ -134,11 +207,21 @@ impl<'f> Writer<'f> {
         for (serial, (&(node, _), (place, size))) in (1_u32..).zip(order.iter().zip(places)) {
             let meta = &tree.nodes[node].meta;
             let xattr_count = if meta.xattrs.is_empty() { 0 } else { meta.xattrs.len() / 4 + 1 };
-            let mut inode = [1, xattr_count as u16, meta.mode as u16, 0].map(u16::to_le_bytes).concat();
-            inode.extend(size.to_le_bytes());
-            inode.extend([place, serial, meta.uid, meta.gid].map(u32::to_le_bytes).as_flattened());
-            inode.extend(meta.mtime.to_le_bytes());
-            inode.extend([meta.mtime_nanos, links[node]].map(u32::to_le_bytes).as_flattened());
+            let fixed = Inode {
+                format: EXTENDED_AND_PLAIN.into(),
+                xattr_icount: U16::new(xattr_count as u16),
+                mode: U16::new(meta.mode as u16),
+                size: size.into(),
+                raw_blkaddr: place.into(),
+                ino: serial.into(),
+                uid: meta.uid.into(),
+                gid: meta.gid.into(),
+                mtime: U64::new(meta.mtime as u64),
+                mtime_nsec: meta.mtime_nanos.into(),
+                nlink: links[node].into(),
+                ..Inode::default()
+            };
+            let mut inode = fixed.as_bytes().to_vec();
             inode.resize(INODE + XATTR_HEADER, 0);
             inode.extend(&meta.xattrs);
             inode.resize(inode_len(&tree.nodes[node]), 0);
@@ -146,12 +229,17 @@ impl<'f> Writer<'f> {
         }
         let blocks = self.next_block()?;
         self.flush()?;
-        let mut superblock =
-            [0xe0f5_e1e2_u32, 0, 0, BLOCK.ilog2() | (numbers[ROOT] as u32) << 16].map(u32::to_le_bytes).concat();
-        superblock.extend([order.len() as u64, 0].map(u64::to_le_bytes).as_flattened());
-        superblock.extend([0, blocks, inodes, 0].map(u32::to_le_bytes).as_flattened());
-        superblock.extend(uuid);
-        self.file.write_all_at(&superblock, 1024)?;
+        let superblock = Superblock {
+            magic: MAGIC.into(),
+            blkszbits: BLOCK.ilog2() as u8,
+            root_nid: U16::new(numbers[ROOT] as u16),
+            inos: U64::new(order.len() as u64),
+            blocks: blocks.into(),
+            meta_blkaddr: inodes.into(),
+            uuid,
+            ..Superblock::default()
+        };
+        self.file.write_all_at(superblock.as_bytes(), SUPERBLOCK_OFFSET)?;
         self.file.set_len(self.flushed)
     }
 
@@ -172,20 +260,14 @@ impl<'f> Writer<'f> {
             let (mut records, mut names) = (Vec::new(), Vec::new());
             for (name, node) in these {
                 let (number, mode) = describe(*node);
-                let kinds = [
-                    libc::S_IFREG,
-                    libc::S_IFDIR,
-                    libc::S_IFCHR,
-                    libc::S_IFBLK,
-                    libc::S_IFIFO,
-                    libc::S_IFSOCK,
-                    libc::S_IFLNK,
-                ];
-                let kind = kinds.iter().position(|kind| *kind == mode & libc::S_IFMT).map_or(0, |index| index + 1);
-                records.extend(number.to_le_bytes());
-                records.extend(
-                    [these.len() * DIRENT + names.len(), kind].map(|value| (value as u16).to_le_bytes()).as_flattened(),
-                );
+                let position = FILE_TYPES.iter().position(|kind| *kind == mode & libc::S_IFMT);
+                let record = Dirent {
+                    nid: number.into(),
+                    nameoff: U16::new((these.len() * DIRENT + names.len()) as u16),
+                    file_type: position.map_or(0, |index| index as u8 + 1),
+                    reserved: 0,
+                };
+                records.extend(record.as_bytes());
                 names.extend(*name);
             }
             records.append(&mut names);

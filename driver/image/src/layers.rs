@@ -8,11 +8,11 @@ use std::io::{self, Read};
 use tar::EntryType;
 
 use crate::erofs::{self, MAX_XATTRS, Writer};
+pub use crate::error::MAX_ENTRIES;
+use crate::error::{Error, malformed};
 use crate::stream::{Watched, spend};
 use crate::tree::{Content, Meta, Node, ROOT, Tree, names};
-use crate::{Error, malformed};
 
-pub const MAX_ENTRIES: usize = 4_000_000;
 /// What names, link targets and attributes may take in memory together.
 const MAX_METADATA: u64 = 512 << 20;
 /// What one entry's headers may take.

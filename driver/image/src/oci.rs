@@ -1,57 +1,16 @@
 //! The documents of the OCI image specification, as far as berth reads them.
 
 use std::collections::HashMap;
-use std::fmt;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, malformed};
+use crate::digest::Digest;
+use crate::error::{Error, check_digest, malformed};
 
 /// The most that a manifest, an index or a configuration may take.
 pub const MAX_DOCUMENT: u64 = 8 << 20;
 const MAX_LAYERS: usize = 1000;
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Digest(String);
-
-impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
-        ring::digest::digest(&ring::digest::SHA256, bytes).into()
-    }
-
-    pub fn hex(&self) -> &str {
-        &self.0["sha256:".len()..]
-    }
-
-    pub(crate) fn check(&self, actual: &Self) -> Result<(), Error> {
-        if self == actual { Ok(()) } else { Err(Error::Digest(self.clone())) }
-    }
-}
-
-impl From<ring::digest::Digest> for Digest {
-    fn from(sum: ring::digest::Digest) -> Self {
-        Self(format!("sha256:{}", hex::encode(sum)))
-    }
-}
-
-impl TryFrom<String> for Digest {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, &'static str> {
-        let valid = text
-            .strip_prefix("sha256:")
-            .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        if valid { Ok(Self(text.to_ascii_lowercase())) } else { Err("a digest is no SHA-256") }
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
@@ -165,7 +124,7 @@ impl Plan {
         fetch: impl Fn(&Digest, bool) -> Result<Vec<u8>, Error>,
     ) -> Result<Self, Error> {
         let checked = |digest: &Digest, is_manifest| {
-            fetch(digest, is_manifest).and_then(|bytes| digest.check(&Digest::of(&bytes)).map(|()| bytes))
+            fetch(digest, is_manifest).and_then(|bytes| check_digest(digest, &Digest::of(&bytes)).map(|()| bytes))
         };
         for _ in 0..4 {
             let Some(entries) = manifest.manifests else {

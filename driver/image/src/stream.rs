@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use ring::digest::{Context, SHA256};
 
-use crate::Digest;
+use crate::digest::Digest;
 
 /// Shows every byte to `watch`, which may fail the read.
 pub struct Watched<R, F>(pub R, pub F);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Error, malformed};
+use crate::error::{Error, malformed};
 
 pub const ROOT: usize = 0;
 const MAX_LINKS: usize = 40;

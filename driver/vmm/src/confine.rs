@@ -7,22 +7,25 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
+    ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    Scope,
 };
 use libc::*;
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
+use tracing::{debug, warn};
 
-use crate::{During, Error};
+use crate::arch::host::{OLD_SYSTEM_CALLS, SECCOMP_ARCH};
+use crate::error::{During, Error};
 
 /// Threads, memory, and I/O on descriptors that the process has.
 #[rustfmt::skip]
 const COMMON: &[c_long] = &[
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev, SYS_recvmsg,
     SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_shutdown, SYS_close, SYS_fcntl, SYS_fstat, SYS_lseek, SYS_fsync,
-    SYS_fdatasync, SYS_fallocate, SYS_ftruncate, SYS_accept4, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait,
-    SYS_epoll_pwait, SYS_eventfd2, SYS_pipe2, SYS_poll, SYS_futex, SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
+    SYS_fdatasync, SYS_fallocate, SYS_ftruncate, SYS_accept4, SYS_epoll_create1, SYS_epoll_ctl,
+    SYS_epoll_pwait, SYS_eventfd2, SYS_pipe2, SYS_futex, SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_rseq, SYS_set_robust_list,
     SYS_sched_yield, SYS_sched_getaffinity, SYS_getpid, SYS_gettid, SYS_getrandom, SYS_clock_gettime,
     SYS_restart_syscall, SYS_exit, SYS_exit_group,
@@ -56,14 +59,30 @@ pub fn has_seccomp() -> bool {
     unsafe { prctl(PR_GET_SECCOMP) >= 0 }
 }
 
-/// Confines the calling thread for good. A kernel without Landlock leaves the seccomp filter alone.
+/// Whether this host can confine a process well enough for `profile`.
+pub fn check(profile: Profile<'_>) -> Result<(), Error> {
+    // The file server's crate leaves it to its confinement to stop a hostile guest's `../` in a rename or an unlink.
+    if matches!(profile, Profile::FileServer { read_only: false, .. }) && landlock_version().is_none() {
+        return Err("this kernel has no Landlock; add it to the lsm= list, or share with :ro")
+            .during("share a writable folder");
+    }
+    Ok(())
+}
+
+/// Confines the calling thread for good.
 pub fn apply(profile: Profile<'_>) -> Result<(), Error> {
-    restrict_files(profile).during("apply Landlock")?;
+    check(profile)?;
+    match restrict_files(profile).during("apply Landlock")? {
+        RulesetStatus::NotEnforced => {
+            warn!(?profile, "this kernel has no Landlock, so only seccomp confines this process")
+        }
+        status => debug!(?profile, ?status, "applied Landlock"),
+    }
     let program = filter(profile).during("build the seccomp filter")?;
     seccompiler::apply_filter(&program).during("apply the seccomp filter")
 }
 
-fn restrict_files(profile: Profile<'_>) -> Result<(), Box<dyn std::error::Error>> {
+fn restrict_files(profile: Profile<'_>) -> Result<RulesetStatus, Box<dyn std::error::Error>> {
     let abi = ABI::V6;
     let mut rules = Ruleset::default()
         .handle_access(AccessFs::from_all(abi))?
@@ -75,8 +94,7 @@ fn restrict_files(profile: Profile<'_>) -> Result<(), Box<dyn std::error::Error>
         let access = if read_only { AccessFs::from_read(abi) } else { AccessFs::from_all(abi) };
         rules = rules.add_rule(PathBeneath::new(PathFd::new(folder)?, access & !never))?;
     }
-    rules.restrict_self()?;
-    Ok(())
+    Ok(rules.restrict_self()?.ruleset)
 }
 
 fn filter(profile: Profile<'_>) -> Result<BpfProgram, seccompiler::BackendError> {
@@ -89,16 +107,18 @@ fn filter(profile: Profile<'_>) -> Result<BpfProgram, seccompiler::BackendError>
             value,
         )?])
     };
-    let mut rules: BTreeMap<_, _> = COMMON.iter().map(|call| (*call, Vec::new())).collect();
+    let mut rules: BTreeMap<_, _> = COMMON.iter().chain(OLD_SYSTEM_CALLS).map(|call| (*call, Vec::new())).collect();
     rules.insert(SYS_clone, vec![masked(0, CLONE_THREAD, CLONE_THREAD)?]);
     rules.insert(SYS_mmap, vec![masked(2, PROT_EXEC, 0)?]);
     rules.insert(SYS_mprotect, vec![masked(2, PROT_EXEC, 0)?]);
     rules.insert(SYS_prctl, vec![masked(0, !0, PR_SET_NAME)?]);
     rules.insert(SYS_tgkill, vec![masked(0, !0, std::process::id() as c_int)?]);
     match profile {
-        Profile::Vmm => _ = rules.insert(SYS_ioctl, vec![masked(1, 0xff00, (kvm_bindings::KVMIO << 8) as c_int)?]),
+        Profile::Vmm => {
+            rules.insert(SYS_ioctl, vec![masked(1, 0xff00, (kvm_bindings::KVMIO << 8) as c_int)?]);
+        }
         Profile::FileServer { .. } => rules.extend(FILES.iter().map(|call| (*call, Vec::new()))),
     }
     // ENOSYS makes the C library fall back from `clone3`, whose flags no filter can read, to `clone`.
-    SeccompFilter::new(rules, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+    SeccompFilter::new(rules, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow, SECCOMP_ARCH)?.try_into()
 }

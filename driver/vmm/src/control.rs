@@ -1,10 +1,14 @@
 //! The packet socket between the keeper and its vmm.
 
+use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::error::{During, Error, SnapshotError};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
@@ -20,10 +24,37 @@ pub enum Command {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    Failed(String),
+    Failed {
+        message: String,
+        no_space: bool,
+    },
     Counters(Counters),
     /// Unasked: why the machine has ended.
-    Ended(String),
+    Ended(Ending),
+}
+
+impl Reply {
+    pub(crate) fn failed(error: &Error) -> Self {
+        let no_space =
+            matches!(error, Error::Snapshot(SnapshotError::Io(cause)) if cause.kind() == io::ErrorKind::StorageFull);
+        Self::Failed { message: error.to_string(), no_space }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// The guest rebooted, as it does on a panic too.
+    Reset,
+    /// QEMU's own status tells why.
+    EmulatorEnded,
+    Failed(String),
+}
+
+/// The vmm's ends of the connections to its keeper.
+pub(crate) struct Wires {
+    pub control: OwnedFd,
+    pub agent: UnixStream,
+    pub console: File,
 }
 
 /// What a machine has cost so far, in units that are the same on any host.
@@ -50,7 +81,8 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, files: &[BorrowedFd<'_>
 
 /// Takes one message without waiting. Files that found no free descriptor are missing from it.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
-    let (mut bytes, mut space) = ([0; 2048], nix::cmsg_space!([RawFd; 2]));
+    let mut bytes = [0; 2048];
+    let mut space = nix::cmsg_space!([RawFd; 2]);
     let mut parts = [IoSliceMut::new(&mut bytes)];
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
     let received = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut parts, Some(&mut space), flags)?;
@@ -68,9 +100,9 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<Own
 }
 
 /// The vmm's side: the next command, if one is waiting.
-pub(crate) fn next_command(socket: impl AsFd) -> Result<Option<(Command, Vec<OwnedFd>)>, crate::Error> {
+pub(crate) fn next_command(socket: impl AsFd) -> Result<Option<(Command, Vec<OwnedFd>)>, Error> {
     match receive(socket) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        result => crate::During::during(result.map(Some), "hear the keeper"),
+        result => result.map(Some).during("hear the keeper"),
     }
 }

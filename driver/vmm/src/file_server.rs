@@ -14,7 +14,8 @@ use virtiofsd::soft_idmap::cmdline::IdMap;
 use virtiofsd::vhost_user::VhostUserFsBackendBuilder;
 
 use crate::confine::{self, Profile};
-use crate::{During, Error, Share};
+use crate::error::{During, Error};
+use crate::share::Share;
 
 pub fn run(share: &Share, listener: UnixListener) -> Result<Infallible, Error> {
     // Whoever writes in the guest, the file is the invoking user's; and that user's files are the sandbox user's.
@@ -24,8 +25,8 @@ pub fn run(share: &Share, listener: UnixListener) -> Result<Infallible, Error> {
     };
     let config = Config {
         root_dir: share.folder.to_str().ok_or("its path is not UTF-8").during("share a folder")?.into(),
-        uid_map: map(geteuid().as_raw(), share.guest_owner.0),
-        gid_map: map(getegid().as_raw(), share.guest_owner.1),
+        uid_map: map(geteuid().as_raw(), share.guest_uid),
+        gid_map: map(getegid().as_raw(), share.guest_gid),
         ..Config::default()
     };
     if share.read_only {
@@ -45,6 +46,7 @@ where
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     let mut daemon = VhostUserDaemon::new("files".into(), Arc::new(backend), memory).during("start the file server")?;
     daemon.start(&mut fs_vhost::vhost_user::Listener::from(listener)).during("start the file server")?;
+    tracing::info!(folder = ?share.folder, read_only = share.read_only, "serving a shared folder");
     daemon.wait().during("serve files")?;
     Err("the machine hung up").during("serve files")
 }

@@ -1,10 +1,14 @@
 //! What this host offers a machine.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 
-pub const QEMU: &str = "qemu-system-x86_64";
+use linux_loader::elf::Elf64_Ehdr;
+use vm_memory::ByteValued;
+
+use crate::arch::host::{ELF_MACHINE, KERNEL_ENTRIES, has_virtualisation};
+pub use crate::arch::qemu::PROGRAM as QEMU;
+use crate::error::{During, Error};
 
 #[derive(Debug, thiserror::Error)]
 pub enum NoKvm {
@@ -28,37 +32,26 @@ impl NoKvm {
 
 /// Whether KVM can boot Linux here. Some hosts have a `/dev/kvm` that opens and cannot.
 pub fn kvm() -> Result<(), NoKvm> {
-    use std::arch::x86_64::__cpuid;
-    let (vmx, svm) = (__cpuid(1).ecx & (1 << 5) != 0, __cpuid(0x8000_0001).ecx & (1 << 2) != 0);
-    if !vmx && !svm {
+    if !has_virtualisation() {
         return Err(NoKvm::NoVirtualisation);
     }
     fs::OpenOptions::new().read(true).write(true).open("/dev/kvm").map(drop).map_err(NoKvm::Device)
 }
 
-/// A figure in KiB from a file under `/proc`, in bytes.
-pub fn proc_bytes(path: &str, key: &str) -> Option<u64> {
-    let lines = BufReader::new(File::open(path).ok()?).lines().map_while(Result::ok);
-    let mut values = lines.filter_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok());
-    values.next().map(|kib| kib << 10)
-}
-
-/// Checks that `kernel` is a whole x86-64 ELF file, so that both engines refuse a bad one alike.
-pub fn check_kernel(kernel: &File) -> Result<(), crate::Error> {
-    use linux_loader::elf::{EM_X86_64, Elf64_Ehdr};
-    use vm_memory::ByteValued;
-    let refuse = |why: &str| crate::Error::Kernel(why.into());
+/// Checks that `kernel` is a whole ELF file for this CPU, so that both engines refuse a bad one alike.
+pub fn check_kernel(kernel: &File) -> Result<(), Error> {
+    let refuse = |why: &str| Error::Kernel(why.into());
     let mut header = Elf64_Ehdr::default();
     kernel.read_exact_at(header.as_mut_slice(), 0).map_err(|_| refuse("it is too short"))?;
-    if !header.e_ident.starts_with(b"\x7fELF") || u32::from(header.e_machine) != u32::from(EM_X86_64) {
+    if !header.e_ident.starts_with(b"\x7fELF") || header.e_machine != ELF_MACHINE {
         return Err(refuse("it is no x86-64 ELF file"));
     }
     // The section headers come last.
     let end = header.e_shoff.saturating_add(u64::from(header.e_shnum) * u64::from(header.e_shentsize));
-    if kernel.metadata().is_ok_and(|file| file.len() < end) {
+    if kernel.metadata().during("read the kernel")?.len() < end {
         return Err(refuse("it is truncated"));
     }
-    if header.e_entry < 1 << 20 || header.e_entry >= 1 << 30 {
+    if !KERNEL_ENTRIES.contains(&header.e_entry) {
         return Err(refuse("it is no Linux kernel"));
     }
     Ok(())

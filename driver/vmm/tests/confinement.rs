@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use berth_vmm::confine::{self, Profile};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 /// In the parent this runs the child and returns `None`; in the child it returns a folder with `share/file` and `secret`.
 fn child(test: &str) -> Option<String> {
@@ -41,13 +42,32 @@ fn the_vmm_opens_nothing() {
 #[test]
 fn the_file_server_opens_only_its_share() {
     let Some(folder) = child("the_file_server_opens_only_its_share") else { return };
-    // What a kernel without Landlock leaves open, `berth doctor` reports.
-    let (share, landlock) = (Path::new(&folder).join("share"), confine::landlock_version().is_some());
+    let share = Path::new(&folder).join("share");
+    assert!(confine::landlock_version().is_some(), "this test needs a kernel with Landlock");
     confine::apply(Profile::FileServer { folder: &share, read_only: true }).unwrap();
     assert!(File::open(share.join("file")).is_ok());
-    assert_eq!(
-        [File::open(share.join("../secret")).is_err(), File::create(share.join("file")).is_err()],
-        [landlock; 2]
-    );
+    assert!(File::open(share.join("../secret")).is_err());
+    assert!(File::create(share.join("file")).is_err());
+    assert_no_socket_and_no_program();
+}
+
+/// Makes this thread's kernel answer as one without Landlock does.
+fn hide_landlock() {
+    let calls = [(libc::SYS_landlock_create_ruleset, Vec::new())].into();
+    let missing = SeccompAction::Errno(libc::ENOSYS as u32);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, missing, std::env::consts::ARCH.try_into().unwrap());
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+#[test]
+fn without_landlock_no_folder_is_served_writable_and_the_vmm_still_opens_nothing() {
+    let Some(folder) = child("without_landlock_no_folder_is_served_writable_and_the_vmm_still_opens_nothing") else {
+        return;
+    };
+    hide_landlock();
+    let refusal = confine::apply(Profile::FileServer { folder: folder.as_ref(), read_only: false }).unwrap_err();
+    assert!(refusal.to_string().contains("no Landlock"), "{refusal}");
+    confine::apply(Profile::Vmm).unwrap();
+    assert!(File::open(format!("{folder}/secret")).is_err());
     assert_no_socket_and_no_program();
 }

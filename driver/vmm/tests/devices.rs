@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
+use berth_vmm::virtio::Device;
 use berth_vmm::virtio::block::Block;
 use berth_vmm::virtio::mock::{Driver, memory};
 use berth_vmm::virtio::vsock::Vsock;
@@ -130,7 +131,10 @@ fn a_disk_serves_only_what_lies_on_it_and_a_read_only_one_takes_no_write() {
     let mut driver = Driver::new(&memory, 0);
     let mut request = |read_only, kind: u64, sector: u64, data: &[u8], room: &[u32]| {
         driver.offer(&[&kind.to_le_bytes(), &[&sector.to_le_bytes(), data].concat()], room);
-        Block::new(file.try_clone().unwrap(), read_only).unwrap().turn(&memory, &mut driver.queue).unwrap();
+        Block::new(file.try_clone().unwrap(), read_only)
+            .unwrap()
+            .serve(&memory, std::slice::from_mut(&mut driver.queue))
+            .unwrap();
         driver.collect().unwrap()
     };
     assert_eq!(request(false, 1, 7, &[9; 512], &[1]), [0]);

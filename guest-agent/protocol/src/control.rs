@@ -5,14 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::channel::Close;
-use crate::message::{Exit, Offsets, ProcessId};
-
-/// The agent's `Open` frame. After a restore it lists the processes that came along.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hello {
-    pub processes: Vec<ProcessReport>,
-}
+use crate::close::Close;
+use crate::exec::{Exit, Offsets, ProcessId};
+use crate::version::Protocol;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessReport {
@@ -147,6 +142,8 @@ pub enum Order {
         task: String,
         panic: bool,
     },
+    /// What this generation speaks. It is the first message to an agent that offered more than version 1.
+    Agree(Protocol),
 }
 
 /// From the agent; not answered as such.
@@ -179,4 +176,6 @@ pub enum Notice {
     },
     /// A task that the agent needs has died.
     Failing(String),
+    /// An error that the agent has survived, for the keeper's log. It needs `Capability::AgentWarnings`.
+    Warning(String),
 }

@@ -6,9 +6,10 @@
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::VERSION;
-use crate::channel::{Close, CloseReason, Side};
-use crate::message::{Message, Stream};
+use crate::close::{Close, CloseReason, Side};
+use crate::exec::Stream;
+use crate::message::Message;
+use crate::version::OLDEST_VERSION;
 
 pub const HEADER_LEN: usize = 4;
 /// The largest payload of a data frame.
@@ -42,7 +43,7 @@ pub enum FrameError {
     Kind(u8),
     #[error("a frame of {len} bytes exceeds the limit of {limit}")]
     Oversized { len: usize, limit: usize },
-    #[error("the peer speaks protocol version {0}, and this berth speaks {VERSION}")]
+    #[error("the peer needs protocol version {0} or later; upgrade berth")]
     Version(u16),
     #[error("a frame is malformed")]
     Malformed,
@@ -73,7 +74,7 @@ impl Frame {
     /// The header and the payload, apart so that data need not be copied.
     pub fn encode(self) -> Result<([u8; HEADER_LEN], Bytes), FrameError> {
         let (kind, payload) = match self {
-            Self::Open(body) => (OPEN, [&VERSION.to_le_bytes()[..], &body].concat().into()),
+            Self::Open(body) => (OPEN, [&OLDEST_VERSION.to_le_bytes()[..], &body].concat().into()),
             Self::Close(close) => (CLOSE, to_postcard(&(close.reason, close.by, close.detail))),
             Self::Message(message) => (MESSAGE, to_postcard(&message)),
             Self::Input(data) => (INPUT, data),
@@ -105,7 +106,7 @@ impl Frame {
         let mut payload = buffer.split_to(len).freeze();
         Ok(Some(match kind {
             OPEN => match payload.try_get_u16_le().map_err(|_| FrameError::Malformed)? {
-                VERSION => Self::Open(payload),
+                OLDEST_VERSION => Self::Open(payload),
                 other => return Err(FrameError::Version(other)),
             },
             CLOSE => {
@@ -137,7 +138,7 @@ fn check(kind: u8, len: usize) -> Result<(), FrameError> {
     if len > limit { Err(FrameError::Oversized { len, limit }) } else { Ok(()) }
 }
 
-fn to_postcard(value: &impl Serialize) -> Bytes {
+pub(crate) fn to_postcard(value: &impl Serialize) -> Bytes {
     postcard::to_stdvec(value).expect("protocol types have known lengths").into()
 }
 

@@ -3,20 +3,41 @@
 //! `docs/channels.md` describes the protocol and its guarantees.
 
 pub mod accounts;
-pub mod channel;
-pub mod control;
-pub mod frame;
-pub mod ledger;
-pub mod message;
-pub mod output;
-pub mod process;
-pub mod progress;
-pub mod table;
+mod channel;
+mod close;
+mod code;
+mod control;
+mod exec;
+mod frame;
+mod hello;
+mod message;
+mod output;
+mod process;
+mod progress;
+mod refusal;
+mod table;
+mod version;
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-/// Leads every `Open` frame. Peers of different versions refuse each other.
-pub const VERSION: u16 = 1;
+pub use channel::{Channel, ChannelKind, ChannelState};
+pub use close::{Close, CloseReason, MAX_DETAIL, Side, clip};
+pub use code::Code;
+pub use control::{
+    Account, Answer, Fixtures, GuestFile, GuestUsage, Notice, Order, ProcessReport, Question, Setup, ShareMount,
+};
+pub use exec::{
+    Attached, BadProcessId, Exit, ExitStatus, Offsets, PerStream, Position, ProcessId, ProcessSpec, Stream, View,
+    WindowSize,
+};
+pub use frame::{Frame, FrameError, HEADER_LEN, MAX_DATA};
+pub use hello::Hello;
+pub use message::{CopyJob, Message, Request};
+pub use process::{NextInput, Process, ReaderId, resolve_position};
+pub use progress::{ProcessEvent, Progress};
+pub use refusal::Refusal;
+pub use table::{KEPT_PER_STREAM, Key, Table, budget_for};
+pub use version::{Capability, OLDEST_VERSION, Protocol};
 
 /// The vsock port on which the agent takes channels, and on which the host takes the control link.
 pub const VSOCK_PORT: u32 = 1024;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use crate::channel::{Close, CloseReason, Side};
+use crate::close::{Close, CloseReason, Side};
+use crate::exec::{Attached, Exit, ExitStatus, INPUT_WINDOW, Offsets, PerStream, Position, Stream, View};
 use crate::frame::{Frame, FrameError, MAX_DATA};
-use crate::message::{
-    Attached, Exit, ExitStatus, INPUT_WINDOW, Message, Offsets, PerStream, Position, Refusal, Stream, View,
-};
+use crate::message::Message;
 use crate::output::OutputLog;
+use crate::refusal::Refusal;
 
 /// The process is not read while an attached client is this many bytes behind.
 pub const MAX_LAG: u64 = 64 << 10;
@@ -69,7 +69,7 @@ pub struct Process {
 }
 
 /// Where a client that asks for `position` begins, given what is kept.
-pub fn resolve(position: Position, oldest: Offsets, end: Offsets) -> Result<Offsets, Refusal> {
+pub fn resolve_position(position: Position, oldest: Offsets, end: Offsets) -> Result<Offsets, Refusal> {
     let Position::At { stdout, stderr } = position else { return Ok(oldest) };
     let from = Offsets { stdout, stderr: stderr.unwrap_or(oldest.stderr) };
     for stream in Stream::BOTH {
@@ -109,7 +109,7 @@ impl Process {
         let (oldest, end) = (Offsets::from_fn(|stream| self.logs[stream].start()), self.written());
         let from = match view {
             View::Follow { from: Position::Natural, .. } if self.terminal && self.exit.is_none() => end,
-            View::Follow { from, .. } => resolve(from, oldest, end)?,
+            View::Follow { from, .. } => resolve_position(from, oldest, end)?,
             View::Kept => oldest,
             View::Exit | View::Nothing => end,
         };

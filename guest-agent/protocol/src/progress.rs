@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 
-use crate::channel::{Close, CloseReason, Side};
+use crate::close::{Close, CloseReason, Side};
+use crate::exec::{Attached, ExitStatus, Offsets, Stream};
 use crate::frame::{Frame, FrameError, MAX_DATA};
-use crate::message::{Attached, ExitStatus, Message, Offsets, Stream};
+use crate::message::Message;
 
 /// What a client learns about its process.
 #[derive(Debug, Clone, PartialEq, Eq)]

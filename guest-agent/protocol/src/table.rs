@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::control::ProcessReport;
-use crate::message::{ProcessId, Stream};
+use crate::exec::{ProcessId, Stream};
 use crate::process::Process;
 
 /// How much of each stream is kept, while the sandbox's budget lasts.
@@ -104,7 +104,8 @@ impl Table {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::{ExitStatus, Position, Refusal, View};
+    use crate::exec::{ExitStatus, Position, View};
+    use crate::refusal::Refusal;
 
     const FROM_START: View = View::Follow { from: Position::START, input: false };
 

@@ -52,6 +52,7 @@ where
         match Errno::from_raw(error.raw_os_error().unwrap_or(0)) {
             Errno::EBADF | Errno::EINVAL | Errno::ENOTSOCK => return error,
             Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM | Errno::ENOSR | Errno::ENOSPC => {
+                tracing::warn!(%error, ?pause, "cannot accept a connection for now");
                 unknown = 0;
                 tokio::time::sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
@@ -77,6 +78,7 @@ where
                 tokio::task::yield_now().await;
             }
             _ => {
+                tracing::warn!(%error, "cannot accept a connection");
                 unknown += 1;
                 if unknown == UNKNOWN_IN_A_ROW {
                     return error;

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
-use berth_protocol::channel::{Close, CloseReason, Side};
-use berth_protocol::frame::{Frame, FrameError, HEADER_LEN};
+use berth_protocol::{Close, CloseReason, Frame, FrameError, HEADER_LEN, MAX_DATA, OLDEST_VERSION, Side, Stream};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWrite};
+use tracing::{debug, warn};
 
 use crate::fd::Fd;
 
@@ -45,7 +45,7 @@ impl Link {
     pub fn new(socket: Fd) -> Self {
         Self {
             reader: FrameReader { socket: socket.clone(), buffer: BytesMut::new() },
-            writer: FrameWriter { socket, queue: VecDeque::new() },
+            writer: FrameWriter { socket, queue: VecDeque::new(), version: OLDEST_VERSION },
         }
     }
 
@@ -103,17 +103,35 @@ impl FrameReader {
 pub struct FrameWriter {
     socket: Fd,
     queue: VecDeque<Bytes>,
+    version: u16,
 }
 
 impl FrameWriter {
+    /// Messages are written in the oldest version of the protocol until the peers have agreed on a later one.
+    pub fn set_version(&mut self, version: u16) {
+        self.version = version;
+    }
+
     /// Adds a frame to those that the next flush writes together.
     pub fn queue(&mut self, frame: impl Into<Frame>) -> Result<(), FrameError> {
-        let (header, payload) = frame.into().encode()?;
+        let frame = match frame.into() {
+            Frame::Message(message) => Frame::Message(message.for_version(self.version)),
+            other => other,
+        };
+        let (header, payload) = frame.encode()?;
         self.queue.push_back(Bytes::copy_from_slice(&header));
         if !payload.is_empty() {
             self.queue.push_back(payload);
         }
         Ok(())
+    }
+
+    /// Queues any number of bytes, in as many `Stdout` frames as they need.
+    pub fn queue_output(&mut self, mut bytes: Bytes) {
+        while !bytes.is_empty() {
+            let part = bytes.split_to(bytes.len().min(MAX_DATA));
+            self.queue(Frame::Output(Stream::Stdout, part)).expect("the part is within the limit");
+        }
     }
 
     /// Bytes queued and not yet written.
@@ -146,10 +164,14 @@ impl FrameWriter {
         Poll::Ready(Ok(()))
     }
 
-    /// Writes what fits without waiting: a last word to a peer that may not be reading.
-    pub fn part(&mut self, frame: impl Into<Frame>) {
-        if self.queue(frame).is_ok() {
-            let _ = self.poll_flush(&mut Context::from_waker(std::task::Waker::noop()));
+    /// Writes what fits without waiting, for a peer that may not be reading. The rest stays queued.
+    ///
+    /// A failure is only logged: either the peer is gone, or the next read or flush meets the same error.
+    pub fn send_now(&mut self, frame: impl Into<Frame>) {
+        if let Err(error) = self.queue(frame) {
+            warn!(%error, "cannot encode a frame");
+        } else if let Poll::Ready(Err(error)) = self.poll_flush(&mut Context::from_waker(Waker::noop())) {
+            debug!(%error, "a frame did not reach its peer");
         }
     }
 }

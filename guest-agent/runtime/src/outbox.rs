@@ -1,6 +1,6 @@
 //! The sending half of the control link, on either side.
 
-use berth_protocol::message::Message;
+use berth_protocol::Message;
 use tokio::sync::mpsc::Receiver;
 
 use crate::link::{FrameWriter, LinkError};

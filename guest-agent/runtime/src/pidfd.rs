@@ -18,9 +18,14 @@ impl Pidfd {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0))? as i32) }))
     }
 
-    pub fn signal(&self, signal: Signal) {
+    /// A process that has ended already needs no signal, so that is no error.
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
         // SAFETY: the one pointer argument may be null.
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal as i32, 0, 0) };
+        let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal as i32, 0, 0) };
+        match Errno::result(result) {
+            Ok(_) | Err(Errno::ESRCH) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     pub async fn ended(&self) -> io::Result<()> {

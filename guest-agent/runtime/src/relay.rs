@@ -4,9 +4,7 @@ use std::io;
 use std::pin::pin;
 use std::task::Poll;
 
-use berth_protocol::channel::{Close, CloseReason, Side};
-use berth_protocol::frame::{Frame, FrameError, HEADER_LEN, MAX_DATA};
-use berth_protocol::message::{Message, Stream};
+use berth_protocol::{Close, CloseReason, Frame, FrameError, HEADER_LEN, MAX_DATA, Message, Side, Stream};
 use bytes::Bytes;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -78,7 +76,18 @@ impl End {
 
 /// Makes the closing of a TCP socket a reset, so that its peer cannot take it for a clean end.
 pub fn abort(socket: &Fd) {
-    let _ = setsockopt(socket, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
+    set_reset_on_close(socket, true);
+}
+
+/// Undoes [`abort`].
+pub fn close_cleanly(socket: &Fd) {
+    set_reset_on_close(socket, false);
+}
+
+fn set_reset_on_close(socket: &Fd, reset: bool) {
+    if let Err(error) = setsockopt(socket, sockopt::Linger, &libc::linger { l_onoff: reset.into(), l_linger: 0 }) {
+        tracing::warn!(%error, reset, "cannot choose how a socket closes");
+    }
 }
 
 /// Awaits `work`, unless it has to wait and `socket` dies meanwhile.
@@ -134,7 +143,7 @@ pub async fn relay(socket: Fd, link: &mut Link, end: End, observe: impl Fn(Side,
         Ok(()) => Close::new(CloseReason::Finished, first_to_end.into_inner().unwrap_or(near)),
         Err(close) => {
             if close.by == near {
-                link.writer.part(close.clone());
+                link.writer.send_now(close.clone());
             } else {
                 settle(&socket).await;
             }

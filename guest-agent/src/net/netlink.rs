@@ -1,66 +1,66 @@
-//! Just enough netlink to make an interface and a rule set, in an image that has no `ip` or `nft`.
+//! Sends netlink requests, in an image that may have no `ip` or `nft`. `netlink_bindings` encodes what is in them.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use netlink_bindings::builtin::Nlmsghdr;
+use netlink_bindings::utils::{align, push_header};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use zerocopy::FromBytes;
 
-const HEADER_LEN: usize = 16;
 pub const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
+
+/// The start of `struct nlmsgerr`, after its message's header.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Failure {
+    _header: [u8; size_of::<Nlmsghdr>()],
+    negative_errno: i32,
+}
 
 pub fn open(protocol: SockProtocol) -> io::Result<OwnedFd> {
     Ok(socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, protocol)?)
 }
 
-pub fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
-    let value = value.as_ref();
-    let mut bytes = [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
+/// Adds an attribute that the bindings have no name for.
+pub fn push_attribute(body: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    push_header(body, kind, value.len() as u16);
+    body.extend_from_slice(value);
+    align(body);
 }
 
-pub fn text(kind: u16, value: &str) -> Vec<u8> {
-    attribute(kind, [value.as_bytes(), b"\0"].concat())
-}
+/// Messages that the kernel is given in one call.
+#[derive(Default)]
+pub struct Requests(Vec<u8>);
 
-/// In network byte order, as netfilter has it.
-pub fn number(kind: u16, value: u32) -> Vec<u8> {
-    attribute(kind, value.to_be_bytes())
-}
-
-pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
-}
-
-pub fn message(kind: u16, flags: i32, header: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
-    let (body, flags) = ([header, &attributes.concat()].concat(), (flags | libc::NLM_F_REQUEST) as u16);
-    [&((HEADER_LEN + body.len()) as u32).to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body]
-        .concat()
-}
-
-/// The kernel handles requests before `send` returns, and answers only those that failed.
-pub fn request(socket: &impl AsRawFd, messages: &[Vec<u8>]) -> io::Result<()> {
-    send(socket.as_raw_fd(), &messages.concat(), MsgFlags::empty())?;
-    let mut answer = [0; HEADER_LEN + 4];
-    match recv(socket.as_raw_fd(), &mut answer, MsgFlags::empty()) {
-        Err(nix::Error::EAGAIN) => Ok(()),
-        Err(error) => Err(error.into()),
-        Ok(_) => {
-            Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]])))
-        }
+impl Requests {
+    /// `body` is the family's own header, and then the attributes.
+    pub fn push(&mut self, kind: u16, flags: i32, body: &[u8]) {
+        let len = (size_of::<Nlmsghdr>() + body.len()) as u32;
+        let header = Nlmsghdr { len, r#type: kind, flags: (flags | libc::NLM_F_REQUEST) as u16, seq: 0, pid: 0 };
+        self.0.extend_from_slice(header.as_slice());
+        self.0.extend_from_slice(body);
+        align(&mut self.0);
     }
-}
 
-/// The attribute `kind` of a netfilter message.
-pub fn find(message: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut rest = message.get(HEADER_LEN + 4..)?;
-    loop {
-        let &[a, b, c, d] = rest.first_chunk()?;
-        let len = usize::from(u16::from_ne_bytes([a, b]));
-        let value = rest.get(4..len)?;
-        if u16::from_ne_bytes([c, d]) == kind {
-            return Some(value);
+    pub fn send(&self, socket: &impl AsRawFd) -> io::Result<()> {
+        send(socket.as_raw_fd(), &self.0, MsgFlags::empty())?;
+        Ok(())
+    }
+
+    /// Sends them on a socket that is told nothing else, and reports the first that failed.
+    ///
+    /// The kernel handles requests before `send` returns, and answers only those that failed.
+    pub fn run(&self, socket: &impl AsRawFd) -> io::Result<()> {
+        self.send(socket)?;
+        let mut answer = [0; size_of::<Failure>()];
+        match recv(socket.as_raw_fd(), &mut answer, MsgFlags::empty()) {
+            Err(nix::Error::EAGAIN) => Ok(()),
+            Err(error) => Err(error.into()),
+            Ok(_) => {
+                let failure: Failure = zerocopy::transmute!(answer);
+                Err(io::Error::from_raw_os_error(-failure.negative_errno))
+            }
         }
-        rest = rest.get(len.next_multiple_of(4)..)?;
     }
 }

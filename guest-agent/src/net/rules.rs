@@ -1,6 +1,4 @@
-//! The guest's interface, and the nftables rules that hand its traffic to the agent.
-//!
-//! `eth0` is a dummy with addresses and default routes. In nft's own words, the rules on output are:
+//! The nftables rules that hand the guest's traffic to the agent. In nft's own words, the rules on output are:
 //!
 //! ```text
 //! priority -150: oif eth0 ct status ! dnat tcp flags syn / syn,ack queue to 0
@@ -9,118 +7,151 @@
 //!                oif eth0 ct status ! dnat reject
 //! ```
 
+use std::ffi::CStr;
 use std::io;
+use std::os::fd::AsRawFd;
 
-use berth_protocol::{GUEST_IPV4, GUEST_IPV6};
-use libc::{AF_INET, AF_INET6, IFF_UP, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE};
-use nix::sys::socket::SockProtocol;
+use netlink_bindings::nftables::{Nfgenmsg, PushChainAttrs, PushExprListAttrs, PushRuleAttrs, PushTableAttrs};
+use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
-use super::netlink::{self, CREATE, attribute, message, nested, number, text};
+use super::interface::ETH0;
+use super::netlink::{CREATE, Requests, push_attribute};
 
 /// The mark of a SYN whose connection the keeper has made.
 pub const APPROVED: u32 = 0xbe27;
 /// Unassigned, and too low for a program to pick by chance.
 pub const CAPTURE_PORT: u16 = 15;
-const LOOPBACK: u32 = 1;
-const ETH0: u32 = 2;
-const TABLE: &str = "berth";
+const TABLE: &CStr = c"berth";
+/// Every expression works on this one.
+const REGISTER: u32 = libc::NFT_REG_1 as u32;
 
-pub fn make_interface() -> io::Result<()> {
-    // Nobody would answer, and asking again would wake an idle guest.
-    std::fs::write("/proc/sys/net/ipv6/conf/default/router_solicitations", "0")?;
-    std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-    // The rules make the kernel track every connection, on loopback too, and a full table drops new ones.
-    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_max", "131072")?;
-    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_time_wait", "10")?;
-    let up = |index: u32| [0, index, IFF_UP as u32, IFF_UP as u32].map(u32::to_ne_bytes).concat();
-    let dummy = [text(libc::IFLA_IFNAME, "eth0"), nested(libc::IFLA_LINKINFO, &[text(libc::IFLA_INFO_KIND, "dummy")])];
-    let mut messages =
-        vec![message(RTM_NEWLINK, 0, &up(LOOPBACK), &[]), message(RTM_NEWLINK, CREATE, &up(ETH0), &dummy)];
-    for (family, prefix, address) in
-        [(AF_INET as u8, 24, &GUEST_IPV4.octets()[..]), (AF_INET6 as u8, 64, &GUEST_IPV6.octets())]
-    {
-        let header = [[family, prefix, libc::IFA_F_NODAD as u8, 0], ETH0.to_ne_bytes()].concat();
-        messages.push(message(RTM_NEWADDR, CREATE, &header, &[attribute(libc::IFA_LOCAL, address)]));
-        let route = [
-            family,
-            0,
-            0,
-            0,
-            libc::RT_TABLE_MAIN,
-            libc::RTPROT_BOOT,
-            libc::RT_SCOPE_LINK,
-            libc::RTN_UNICAST,
-            0,
-            0,
-            0,
-            0,
-        ];
-        messages.push(message(RTM_NEWROUTE, CREATE, &route, &[attribute(libc::RTA_OIF, ETH0.to_ne_bytes())]));
+// From `linux/netfilter/nf_tables.h` and `nf_conntrack_common.h`.
+const NFT_TABLE_F_OWNER: u32 = 2;
+const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_QUEUE_NUM: u16 = 1;
+const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
+const IPS_DST_NAT: u32 = 32;
+
+const TCP_FLAGS_OFFSET: u32 = 13;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+
+/// The table is owned by `socket`, so that a program's `nft flush ruleset` leaves it alone.
+pub fn install(socket: &impl AsRawFd) -> io::Result<()> {
+    let table = PushTableAttrs::new(header()).push_name(TABLE).push_flags(NFT_TABLE_F_OWNER).end_nested();
+    let mut requests = Requests::default();
+    requests.push(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &batch_edge());
+    requests.push(message(libc::NFT_MSG_NEWTABLE), CREATE, &table);
+    for (name, kind, priority) in [(c"hold", c"filter", -150), (c"redirect", c"nat", -100), (c"refuse", c"filter", 0)] {
+        requests.push(message(libc::NFT_MSG_NEWCHAIN), CREATE, &output_chain(name, kind, priority));
     }
-    netlink::request(&netlink::open(SockProtocol::NetlinkRoute)?, &messages)
+    for rule in [
+        Rule::in_chain(c"hold").outbound().tcp().first_syn().queue(),
+        Rule::in_chain(c"redirect").marked(APPROVED).tcp().redirect(CAPTURE_PORT),
+        Rule::in_chain(c"refuse").outbound().tcp().reject(libc::NFT_REJECT_TCP_RST),
+        Rule::in_chain(c"refuse").outbound().reject(libc::NFT_REJECT_ICMPX_UNREACH),
+    ] {
+        requests.push(message(libc::NFT_MSG_NEWRULE), CREATE, &rule.finish());
+    }
+    requests.push(libc::NFNL_MSG_BATCH_END as u16, 0, &batch_edge());
+    requests.run(socket)
 }
 
-/// The attribute numbers are those of `linux/netfilter/nf_tables.h`. Every expression works on register 1.
-pub fn install(socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
-    let expression = |name, attributes: &[Vec<u8>]| nested(1, &[text(1, name), nested(2, attributes)]);
-    let data = |kind, value: &[u8]| nested(kind, &[attribute(1, value)]);
-    let equals = |value: &[u8]| expression("cmp", &[number(1, 1), number(2, libc::NFT_CMP_EQ as u32), data(3, value)]);
-    let masked = |mask: &[u8]| {
-        let len = number(3, mask.len() as u32);
-        expression("bitwise", &[number(1, 1), number(2, 1), len, data(4, mask), data(5, &vec![0; mask.len()])])
-    };
-    let meta =
-        |key: i32, value: &[u8]| [expression("meta", &[number(1, 1), number(2, key as u32)]), equals(value)].concat();
-    let status = expression("ct", &[number(1, 1), number(2, libc::NFT_CT_STATUS as u32)]);
-    let outbound =
-        [meta(libc::NFT_META_OIF, &ETH0.to_ne_bytes()), status, masked(&32_u32.to_ne_bytes()), equals(&[0; 4])]
-            .concat();
-    let tcp = meta(libc::NFT_META_L4PROTO, &[libc::IPPROTO_TCP as u8]);
-    let flags = expression(
-        "payload",
-        &[number(1, 1), number(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32), number(3, 13), number(4, 1)],
-    );
-    let queue = expression("queue", &[attribute(1, 0_u16.to_be_bytes())]);
-    let port = expression("immediate", &[number(1, 1), data(2, &CAPTURE_PORT.to_be_bytes())]);
-    let reject = |kind: i32| {
-        expression("reject", &[number(1, kind as u32), attribute(2, [libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8])])
-    };
+fn message(kind: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16
+}
 
-    let nft = |kind: i32, attributes: &[Vec<u8>]| {
-        let attributes = [&[text(1, TABLE)], attributes].concat();
-        message(
-            (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16,
-            CREATE,
-            &[libc::NFPROTO_INET as u8, 0, 0, 0],
-            &attributes,
-        )
-    };
-    let chain = |name, kind, priority: i32| {
-        let hook = nested(4, &[number(1, libc::NF_INET_LOCAL_OUT as u32), number(2, priority as u32)]);
-        nft(libc::NFT_MSG_NEWCHAIN, &[text(3, name), hook, text(7, kind)])
-    };
-    let rule = |chain, expressions: &[Vec<u8>]| nft(libc::NFT_MSG_NEWRULE, &[text(2, chain), nested(4, expressions)]);
-    let batch = |edge: i32| message(edge as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8], &[]);
-    let messages = [
-        batch(libc::NFNL_MSG_BATCH_BEGIN),
-        // Owned by `socket`, so that a program's `nft flush ruleset` leaves it alone.
-        nft(libc::NFT_MSG_NEWTABLE, &[number(2, 2)]),
-        chain("hold", "filter", -150),
-        chain("redirect", "nat", -100),
-        chain("refuse", "filter", 0),
-        rule("hold", &[outbound.clone(), tcp.clone(), flags, masked(&[0x12]), equals(&[0x02]), queue]),
-        rule(
-            "redirect",
-            &[
-                meta(libc::NFT_META_MARK, &APPROVED.to_ne_bytes()),
-                tcp.clone(),
-                port,
-                expression("redir", &[number(1, 1)]),
-            ],
-        ),
-        rule("refuse", &[outbound.clone(), tcp, reject(libc::NFT_REJECT_TCP_RST)]),
-        rule("refuse", &[outbound, reject(libc::NFT_REJECT_ICMPX_UNREACH)]),
-        batch(libc::NFNL_MSG_BATCH_END),
-    ];
-    netlink::request(socket, &messages)
+fn header() -> Vec<u8> {
+    Nfgenmsg { nfgen_family: libc::NFPROTO_INET as u8, ..Nfgenmsg::new() }.as_slice().to_vec()
+}
+
+fn batch_edge() -> Vec<u8> {
+    let mut header = Nfgenmsg::new();
+    header.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
+    header.as_slice().to_vec()
+}
+
+fn output_chain(name: &CStr, kind: &CStr, priority: i32) -> Vec<u8> {
+    let chain = PushChainAttrs::new(header()).push_table(TABLE).push_name(name).push_type(kind);
+    let hook = chain.nested_hook().push_num(libc::NF_INET_LOCAL_OUT as u32).push_priority(priority);
+    hook.end_nested().end_nested()
+}
+
+/// A rule's expressions so far: conditions, and then what is done with a packet that meets them.
+struct Rule(PushExprListAttrs<PushRuleAttrs<Vec<u8>>>);
+
+impl Rule {
+    fn in_chain(chain: &CStr) -> Self {
+        Self(PushRuleAttrs::new(header()).push_table(TABLE).push_chain(chain).nested_expressions())
+    }
+
+    fn finish(self) -> Vec<u8> {
+        self.0.end_nested().end_nested()
+    }
+
+    /// Leaves by `eth0`, and has not been redirected.
+    fn outbound(self) -> Self {
+        let leaving = self.meta(libc::NFT_META_OIF).equals(&ETH0.to_ne_bytes());
+        let status = leaving.0.nested_elem().nested_data_ct().push_dreg(REGISTER).push_key(libc::NFT_CT_STATUS as u32);
+        Self(status.end_nested().end_nested()).masked(&IPS_DST_NAT.to_ne_bytes()).equals(&[0; 4])
+    }
+
+    fn tcp(self) -> Self {
+        self.meta(libc::NFT_META_L4PROTO).equals(&[libc::IPPROTO_TCP as u8])
+    }
+
+    fn marked(self, mark: u32) -> Self {
+        self.meta(libc::NFT_META_MARK).equals(&mark.to_ne_bytes())
+    }
+
+    fn first_syn(self) -> Self {
+        let flags = self.0.nested_elem().nested_data_payload().push_dreg(REGISTER);
+        let flags =
+            flags.push_base(libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32).push_offset(TCP_FLAGS_OFFSET).push_len(1);
+        Self(flags.end_nested().end_nested()).masked(&[SYN | ACK]).equals(&[SYN])
+    }
+
+    fn queue(self) -> Self {
+        self.unbound_expression(c"queue", NFTA_QUEUE_NUM, &0_u16.to_be_bytes())
+    }
+
+    fn redirect(self, port: u16) -> Self {
+        let load = self.0.nested_elem().nested_data_immediate().push_dreg(REGISTER);
+        let load = load.nested_data().push_value(&port.to_be_bytes()).end_nested();
+        let rule = Self(load.end_nested().end_nested());
+        rule.unbound_expression(c"redir", NFTA_REDIR_REG_PROTO_MIN, &REGISTER.to_be_bytes())
+    }
+
+    fn reject(self, how: i32) -> Self {
+        let reject = self.0.nested_elem().nested_data_reject().push_type(how as u32);
+        Self(reject.push_icmp_code(libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8).end_nested().end_nested())
+    }
+
+    fn meta(self, key: i32) -> Self {
+        let load = self.0.nested_elem().nested_data_meta().push_dreg(REGISTER).push_key(key as u32);
+        Self(load.end_nested().end_nested())
+    }
+
+    fn masked(self, mask: &[u8]) -> Self {
+        let and = self.0.nested_elem().nested_data_bitwise().push_sreg(REGISTER).push_dreg(REGISTER);
+        let and = and.push_len(mask.len() as u32).nested_mask().push_value(mask).end_nested();
+        let and = and.nested_xor().push_value(&vec![0; mask.len()]).end_nested();
+        Self(and.end_nested().end_nested())
+    }
+
+    fn equals(self, value: &[u8]) -> Self {
+        let compare = self.0.nested_elem().nested_data_cmp().push_sreg(REGISTER).push_op(libc::NFT_CMP_EQ as u32);
+        Self(compare.nested_data().push_value(value).end_nested().end_nested().end_nested())
+    }
+
+    /// An expression that the bindings lack, with its one attribute.
+    fn unbound_expression(self, name: &CStr, attribute: u16, value: &[u8]) -> Self {
+        let mut expression = self.0.nested_elem().push_name(name);
+        let bytes = expression.as_vec_mut();
+        let data = push_nested_header(bytes, NFTA_EXPR_DATA);
+        push_attribute(bytes, attribute, value);
+        finalize_nested_header(bytes, data);
+        Self(expression.end_nested())
+    }
 }

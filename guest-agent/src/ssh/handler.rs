@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use berth_protocol::DEFAULT_LOGIN;
 use berth_protocol::accounts::User;
-use berth_protocol::message::WindowSize;
+use berth_protocol::{DEFAULT_LOGIN, WindowSize};
 use russh::keys::PublicKey;
 use russh::server::{Auth, ChannelOpenHandle, Msg, PublicKeyOffer, Session, VerifiedPublicKey};
 use russh::{Channel, ChannelId, Pty, Sig};
 use tokio::sync::mpsc;
 
-use super::Connection;
+use super::connection::Connection;
 use super::session::{self, Job, Request};
 use super::tunnel::{self, Endpoint, Listener};
 use crate::accounts;

@@ -1,19 +1,15 @@
 //! The SSH server. One channel from the host carries one SSH connection.
 
+mod connection;
 mod handler;
 mod session;
-pub mod sftp;
 mod tunnel;
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use berth_protocol::channel::{Close, CloseReason, Side, clip};
-use berth_protocol::control::Notice;
-use berth_protocol::frame::{Frame, FrameError};
-use berth_protocol::message::{Message, Refusal, Stream};
+use berth_protocol::{Close, CloseReason, Code, Frame, FrameError, Message, Refusal, Side, Stream};
 use berth_runtime::link::Link;
 use bytes::BytesMut;
 use russh::keys::PrivateKey;
@@ -21,48 +17,12 @@ use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::server::{Config, run_stream};
 use russh::{MethodKind, MethodSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::watch;
+use tracing::debug;
 
-use crate::Agent;
+use self::connection::Connection;
+use crate::agent::Agent;
 
 const BUFFER: usize = 128 << 10;
-
-/// What the tasks of one connection share.
-pub struct Connection {
-    agent: Arc<Agent>,
-    /// The keeper's id of the channel that carries it.
-    id: u64,
-    channels_opened: AtomicU32,
-    ended: watch::Sender<bool>,
-}
-
-impl Connection {
-    async fn ended(&self) {
-        let _ = self.ended.subscribe().wait_for(|ended| *ended).await;
-    }
-
-    /// Tells the keeper of a channel inside this connection.
-    fn record(self: &Arc<Self>, target: &str) -> Record {
-        let inner = self.channels_opened.fetch_add(1, Relaxed);
-        self.agent.outbox.notify(Notice::SshOpened { parent: self.id, inner, target: clip(target, 200).into() });
-        Record { connection: self.clone(), inner, bytes_in: 0.into(), bytes_out: 0.into() }
-    }
-}
-
-struct Record {
-    connection: Arc<Connection>,
-    inner: u32,
-    bytes_in: AtomicU64,
-    bytes_out: AtomicU64,
-}
-
-impl Record {
-    fn close(self, close: Close) {
-        let (bytes_in, bytes_out) = (self.bytes_in.into_inner(), self.bytes_out.into_inner());
-        let notice = Notice::SshClosed { parent: self.connection.id, inner: self.inner, bytes_in, bytes_out, close };
-        self.connection.agent.outbox.notify(notice);
-    }
-}
 
 pub async fn serve(
     agent: &Arc<Agent>,
@@ -74,12 +34,12 @@ pub async fn serve(
     let mut config = Config::default();
     config.keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&host_seed))];
     config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
-    (config.auth_rejection_time, config.inactivity_timeout) = (Duration::ZERO, None);
+    config.auth_rejection_time = Duration::ZERO;
+    config.inactivity_timeout = None;
     // A client's key agent may offer many keys first.
     config.max_auth_attempts = 64;
-    link.send(Message::Accepted).await.map_err(Refusal::other)?;
-    let connection =
-        Arc::new(Connection { agent: agent.clone(), id, channels_opened: 0.into(), ended: watch::Sender::new(false) });
+    link.send(Message::Accepted).await.map_err(|error| Refusal::new(Code::Disconnected, error))?;
+    let connection = Arc::new(Connection::new(agent.clone(), id));
     let (near, far) = tokio::io::duplex(BUFFER);
     let (mut from_server, mut to_server) = tokio::io::split(near);
     let handler = handler::Handler::new(connection.clone(), authorized);
@@ -121,9 +81,11 @@ pub async fn serve(
         close = pin!(outward) => close,
         close = pin!(inward) => close,
     };
-    connection.ended.send_replace(true);
+    connection.end();
     // The channels inside report their ends first.
     tokio::task::yield_now().await;
-    let _ = link.send(close).await;
+    if let Err(error) = link.send(close).await {
+        debug!(%error, "the keeper left before an SSH connection's end");
+    }
     Ok(())
 }

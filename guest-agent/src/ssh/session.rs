@@ -1,12 +1,13 @@
 //! A session channel: a shell, a command or SFTP, treated as `sshd` treats it.
+//!
+//! A message to the client fails only once it has left. That ends `requests` too, and is recorded from there.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use berth_protocol::accounts::User;
-use berth_protocol::channel::{Close, CloseReason, Side};
-use berth_protocol::message::{ExitStatus, Refusal, WindowSize};
+use berth_protocol::{Close, CloseReason, ExitStatus, Refusal, Side, WindowSize};
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
 use nix::sys::signal::Signal;
@@ -17,10 +18,11 @@ use russh::server::{Handle, Msg};
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Pty, Sig};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
+use tracing::warn;
 
-use super::{Connection, Record};
-use crate::HELPER;
+use super::connection::{Connection, Record};
 use crate::children::{self, Child, Command, Terminal};
+use crate::helper::HELPER;
 
 pub enum Job {
     Shell,
@@ -48,11 +50,11 @@ pub async fn run(
     let job = loop {
         match requests.recv().await {
             Some(Request::Env(name, value)) if env.len() < 256 => env.push((name, value)),
-            Some(Request::Terminal(size, modes)) => {
-                terminal = Terminal::open(size).ok().inspect(|terminal| set_modes(terminal, &modes))
-            }
+            Some(Request::Terminal(size, modes)) => terminal = open_terminal(size, &modes),
             Some(Request::Resize(size)) => {
-                terminal.iter().for_each(|terminal: &Terminal| children::resize(&terminal.slave, size))
+                if let Some(Terminal { slave, .. }) = &terminal {
+                    children::resize(slave, size);
+                }
             }
             Some(Request::Start(job)) => break job,
             Some(_) => {}
@@ -67,19 +69,9 @@ pub async fn run(
     let (input, output) = channel.split();
     let close = match connection.agent.children.start(command(&connection, job, user, env, terminal)).await {
         Ok(child) => {
-            let (cgroup, pid, terminal) =
-                (child.cgroup.clone(), child.pid, child.stderr.is_none().then(|| child.stdout.clone()));
-            let obey = async {
-                while let Some(request) = requests.recv().await {
-                    match request {
-                        Request::Resize(size) => terminal.iter().for_each(|terminal| children::resize(terminal, size)),
-                        Request::Signal(signal) => {
-                            number(signal).into_iter().for_each(|signal| children::signal_group(pid, signal as i32))
-                        }
-                        _ => {}
-                    }
-                }
-            };
+            let cgroup = child.cgroup.clone();
+            let terminal = child.stderr.is_none().then(|| child.stdout.clone());
+            let obey = obey(requests, child.pid, terminal);
             // Dropping the streams hangs up a terminal and breaks the pipes; nothing is killed.
             let close = tokio::select! {
                 status = attend(child, input, &output, &record) => {
@@ -99,6 +91,21 @@ pub async fn run(
     };
     record.close(close);
     let _ = output.close().await;
+}
+
+/// Passes the client's resizes and signals on to a running child.
+async fn obey(mut requests: mpsc::Receiver<Request>, pid: i32, terminal: Option<Fd>) {
+    while let Some(request) = requests.recv().await {
+        match (request, &terminal) {
+            (Request::Resize(size), Some(terminal)) => children::resize(terminal, size),
+            (Request::Signal(name), _) => {
+                if let Some(signal) = number(name) {
+                    children::signal_group(pid, signal as i32);
+                }
+            }
+            _ => {}
+        }
+    }
 }
 
 fn command(
@@ -220,9 +227,17 @@ fn number(signal: Sig) -> Option<Signal> {
     }
 }
 
+fn open_terminal(size: WindowSize, modes: &[(Pty, u32)]) -> Option<Terminal> {
+    let terminal = Terminal::open(size).inspect_err(|error| warn!(%error, "cannot open a terminal for SSH")).ok()?;
+    if let Err(error) = set_modes(&terminal, modes) {
+        warn!(%error, "cannot apply an SSH client's terminal settings");
+    }
+    Some(terminal)
+}
+
 /// Copies the client's terminal settings (RFC 4254, section 8).
-fn set_modes(terminal: &Terminal, modes: &[(Pty, u32)]) {
-    let Ok(mut settings) = tcgetattr(&terminal.slave) else { return };
+fn set_modes(terminal: &Terminal, modes: &[(Pty, u32)]) -> nix::Result<()> {
+    let mut settings = tcgetattr(&terminal.slave)?;
     for (mode, value) in modes {
         let name = format!("{mode:?}");
         let keys = [
@@ -239,9 +254,13 @@ fn set_modes(terminal: &Terminal, modes: &[(Pty, u32)]) {
         if let Some(key) = keys.into_iter().find(|key| format!("{key:?}") == name) {
             settings.control_chars[key as usize] = if *value == 255 { 0 } else { *value as u8 };
         }
-        InputFlags::from_name(&name).into_iter().for_each(|flag| settings.input_flags.set(flag, *value != 0));
-        OutputFlags::from_name(&name).into_iter().for_each(|flag| settings.output_flags.set(flag, *value != 0));
-        LocalFlags::from_name(&name).into_iter().for_each(|flag| settings.local_flags.set(flag, *value != 0));
+        if let Some(flag) = InputFlags::from_name(&name) {
+            settings.input_flags.set(flag, *value != 0);
+        } else if let Some(flag) = OutputFlags::from_name(&name) {
+            settings.output_flags.set(flag, *value != 0);
+        } else if let Some(flag) = LocalFlags::from_name(&name) {
+            settings.local_flags.set(flag, *value != 0);
+        }
     }
-    let _ = tcsetattr(&terminal.slave, SetArg::TCSANOW, &settings);
+    tcsetattr(&terminal.slave, SetArg::TCSANOW, &settings)
 }

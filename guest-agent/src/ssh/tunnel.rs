@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use berth_protocol::accounts::User;
-use berth_protocol::channel::{Close, CloseReason, Side};
+use berth_protocol::{Close, CloseReason, Side};
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
@@ -17,7 +17,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinHandle;
 
-use super::{Connection, Record};
+use super::connection::{Connection, Record};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Endpoint {

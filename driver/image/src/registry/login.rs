@@ -6,7 +6,9 @@ use docker_credential::{DockerCredential, get_credential, get_podman_credential}
 use serde::Deserialize;
 use ureq::Agent;
 
-use crate::{Error, Options, Reference};
+use crate::error::Error;
+use crate::options::Options;
+use crate::reference::Reference;
 
 #[derive(Deserialize)]
 struct Token {

@@ -15,8 +15,11 @@ use ureq::http::Response;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Body, ResponseExt};
 
-use crate::oci::{Digest, Layer, MAX_DOCUMENT, Plan, parse};
-use crate::{Error, Options, Reference};
+use crate::digest::Digest;
+use crate::error::{Error, check_digest};
+use crate::oci::{Layer, MAX_DOCUMENT, Plan, parse};
+use crate::options::Options;
+use crate::reference::Reference;
 
 const ACCEPT: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -163,7 +166,7 @@ impl<'a> Registry<'a> {
     pub fn plan(&self) -> Result<Plan, Error> {
         let version = self.image.digest.as_ref().map_or(self.image.tag.clone(), Digest::to_string);
         let manifest = self.document(&format!("manifests/{version}"))?;
-        self.image.digest.iter().try_for_each(|digest| digest.check(&Digest::of(&manifest)))?;
+        self.image.digest.iter().try_for_each(|digest| check_digest(digest, &Digest::of(&manifest)))?;
         Plan::resolve(parse(&manifest)?, |digest, is_manifest| {
             self.document(&format!("{}/{digest}", if is_manifest { "manifests" } else { "blobs" }))
         })

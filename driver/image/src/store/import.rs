@@ -6,13 +6,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::SystemTime;
 
-use super::{Image, Progress, Record, Store, VERSION};
+use berth_store::AtomicWrite;
+
+use super::{Image, Record, Store, VERSION};
 use crate::archive::Archive;
+use crate::digest::Digest;
+use crate::error::{Error, check_digest};
 use crate::layers::Builder;
 use crate::oci::{Layer, Plan};
+use crate::options::Progress;
+use crate::reference::{Reference, Source};
 use crate::registry::Registry;
 use crate::stream::{Hashed, Watched, decompressed, read_ahead};
-use crate::{Digest, Error, Reference, Source, builtin, engine};
+use crate::{builtin, engine};
 
 const PARALLEL_DOWNLOADS: usize = 4;
 
@@ -134,13 +140,13 @@ impl Store {
         }
         record.accounts = [builder.text("/etc/passwd")?, builder.text("/etc/group")?];
         builder.finish(std::array::from_fn(|index| disk.hex().as_bytes()[index]))?;
-        record.size = file.as_file().sync_all().and_then(|()| file.as_file().metadata()).map_err(Error::Write)?.len();
+        // The long sync comes before the lock.
+        file.as_file().sync_all().map_err(Error::Write)?;
+        record.size = file.as_file().metadata().map_err(Error::Write)?.len();
         let _lock = self.lock()?;
         // Another import may have been quicker, and its disk may be in use already.
-        match file.persist_noclobber(self.disk_path(&disk)) {
-            Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(Error::Write(failure.error)),
-            _ => self.name(record),
-        }
+        AtomicWrite::to(&self.disk_path(&disk)).keep_existing().publish(file).map_err(Error::Write)?;
+        self.name(record)
     }
 }
 
@@ -157,7 +163,7 @@ fn convert(
         progress.layer("Converting", &layer.digest, done, layer.size);
         if progress.cancelled() { Err(io::Error::other(Error::Cancelled)) } else { Ok(()) }
     };
-    let check = |digest: Option<Digest>| digest.map_or(Ok(()), |digest| layer.digest.check(&digest));
+    let check = |digest: Option<Digest>| digest.map_or(Ok(()), |digest| check_digest(&layer.digest, &digest));
     let mut packed = Hashed::new(Watched(source, report), layer.path.is_none());
     let added = read_ahead(decompressed(&mut packed).map_err(Error::Layer)?, |tar| {
         let mut tar = Hashed::new(tar, layer.path.is_some());

@@ -7,44 +7,21 @@ mod import;
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use berth_store::AtomicWrite;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Config, Digest, Error, Source, at};
+use crate::digest::Digest;
+use crate::error::{Error, at};
+use crate::oci::Config;
+use crate::options::Options;
+use crate::reference::Source;
 
 const VERSION: u32 = 1;
-
-#[derive(Debug, Clone)]
-pub struct Options {
-    /// The most that an image's layers may unpack to.
-    pub max_bytes: u64,
-    /// Registries besides those on loopback that may be spoken to without TLS.
-    pub insecure_registries: Vec<String>,
-    /// Folders like Docker's `certs.d`.
-    pub certificate_folders: Vec<PathBuf>,
-    /// A user and password to use instead of the stored ones.
-    pub login: Option<(String, String)>,
-    /// Where to look for busybox first.
-    pub busybox: Vec<PathBuf>,
-}
-
-/// Hears how an import goes.
-pub trait Progress: Sync {
-    fn layer(&self, _stage: &'static str, _digest: &Digest, _done: u64, _total: u64) {}
-
-    /// Ends the import, if it returns true.
-    fn cancelled(&self) -> bool {
-        false
-    }
-}
-
-pub struct Silent;
-
-impl Progress for Silent {}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -157,7 +134,10 @@ impl Store {
         let named: HashSet<_> = self.list()?.iter().map(|record| self.disk_path(&record.disk)).collect();
         let abandoned = self.files("tmp").filter(|path| File::open(path).is_ok_and(|file| file.try_lock().is_ok()));
         for path in self.files("disks").filter(|path| !named.contains(path)).chain(abandoned) {
-            let _ = fs::remove_file(path);
+            // Whoever made a temporary file may remove it first.
+            if let Err(error) = fs::remove_file(&path) {
+                tracing::warn!(%error, ?path, "left an unused file in the image store");
+            }
         }
         Ok(records.into_iter().map(|record| record.name).collect())
     }
@@ -179,10 +159,9 @@ impl Store {
 
     /// The lock must be held.
     fn name(&self, record: Record) -> Result<Image, Error> {
-        let mut file = self.unfinished()?;
-        let text = serde_json::to_vec_pretty(&record).map_err(io::Error::from);
-        text.and_then(|text| file.write_all(&text)).and_then(|()| file.as_file().sync_data()).map_err(Error::Write)?;
-        file.persist(self.record_path(&record.name)).map_err(|error| Error::Write(error.error))?;
+        let text = serde_json::to_vec_pretty(&record).map_err(|error| Error::Write(error.into()))?;
+        let path = self.record_path(&record.name);
+        AtomicWrite::to(&path).scratch(&self.root.join("tmp")).write(&text).map_err(Error::Write)?;
         Ok(Image { disk: self.disk_path(&record.disk), record })
     }
 }

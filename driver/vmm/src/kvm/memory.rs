@@ -11,15 +11,16 @@ use kvm_ioctls::VmFd;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
+use zerocopy::IntoBytes;
 
-use crate::{During, Error, Memory};
+use crate::arch::layout::{GAP, PAGE};
+use crate::error::{During, Error};
+use crate::virtio::Memory;
 
-/// RAM stops here and goes on at 4 GiB; devices live in between.
-pub const GAP: Range<u64> = 3 << 30..4 << 30;
-pub const TSS: usize = 0xfffb_d000;
-pub const PAGE: usize = 4096;
 /// A huge page, and the unit in which a snapshot is mapped.
 const BLOCK: usize = 2 << 20;
+/// In an entry of `/proc/self/pagemap`.
+const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// RAM is one host mapping, which is never unmapped. Offsets count from its start and skip the gap.
@@ -40,8 +41,10 @@ impl Ram {
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
         let start = unsafe { mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE) };
         let start = start.during("allocate the guest's memory (give it less with --memory)")?;
-        // SAFETY: the advice changes no contents. A host without huge pages refuses it, which is fine.
-        let _ = unsafe { madvise(start, len.get(), MmapAdvise::MADV_HUGEPAGE) };
+        // SAFETY: the advice changes no contents.
+        if let Err(error) = unsafe { madvise(start, len.get(), MmapAdvise::MADV_HUGEPAGE) } {
+            tracing::info!(%error, "this host gives the guest no huge pages");
+        }
         let base = (start.as_ptr() as usize).next_multiple_of(BLOCK);
         let mut ram = Self { guest: Memory::new(), bytes, base, pagemap: None, inherited: Vec::new() };
         let mut regions = Vec::new();
@@ -112,13 +115,14 @@ impl Ram {
         let mut extents: Vec<Range<u64>> = Vec::new();
         for start in (0..self.bytes).step_by(BLOCK) {
             let (host, end) = (self.base + start as usize, self.bytes.min(start + BLOCK as u64));
-            let mut entries = [[0; 8]; BLOCK / PAGE];
-            pagemap.read_exact_at(entries.as_flattened_mut(), (host / PAGE * 8) as u64)?;
+            let mut entries = [0_u64; BLOCK / PAGE];
+            pagemap.read_exact_at(entries.as_mut_bytes(), (host / PAGE * 8) as u64)?;
             let inherited = self.inherited.iter().any(|extent| extent.contains(&start));
             // SAFETY: the block lies within RAM, and nothing writes to it while the machine is still.
             let block = unsafe { std::slice::from_raw_parts(host as *const u8, (end - start) as usize) };
-            // The top two bits say that a page is present or swapped; reading any other would only allocate it.
-            let used = |(page, entry): (&[u8], [u8; 8])| (inherited || entry[7] >> 6 != 0) && page != [0; PAGE];
+            // Reading a page that was never touched would only allocate it.
+            let used =
+                |(page, entry): (&[u8], u64)| (inherited || entry & PRESENT_OR_SWAPPED != 0) && page != [0; PAGE];
             let used: Vec<bool> = block.chunks(PAGE).zip(entries).map(used).collect();
             let mut offset = 0;
             for run in used.chunk_by(PartialEq::eq) {

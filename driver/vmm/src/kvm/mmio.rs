@@ -4,6 +4,8 @@
 //! writes trap, and the two frequent ones (notify, acknowledge) end in the kernel at an ioeventfd. For that the
 //! interrupt status always reads "a buffer was used", which costs a driver one look at its queues.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
+
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_DRIVER_OK;
@@ -13,16 +15,16 @@ use virtio_queue::{Queue, QueueState, QueueT};
 use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::memory::PAGE;
-use crate::virtio::{COMMON_FEATURES, Identity, QUEUE_SIZE};
-use crate::{During, Error, Memory};
+use crate::arch::layout::PAGE;
+use crate::error::{During, Error};
+use crate::virtio::{Activation, COMMON_FEATURES, Device, Identity, Memory, QUEUE_SIZE, Turn};
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Registers {
+struct Registers {
     status: u32,
     device_features_half: u32,
     driver_features_half: u32,
-    pub driver_features: u64,
+    driver_features: u64,
     selected_queue: u32,
 }
 
@@ -49,30 +51,51 @@ pub struct TransportState {
     queues: Vec<SavedQueue>,
 }
 
+/// What the driver has set.
+struct State {
+    registers: Registers,
+    queues: Vec<Queue>,
+    /// Whether the device has heard that the driver has started it.
+    activated: bool,
+}
+
+impl State {
+    fn is_running(&self) -> bool {
+        self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0
+    }
+}
+
 pub struct Transport {
     pub irq: EventFd,
-    /// One for all queues, or one each.
-    pub kicks: Vec<EventFd>,
+    /// Signalled whenever the device is to be served.
+    pub kick: EventFd,
+    /// One for each queue that is served elsewhere.
+    pub queue_kicks: Vec<EventFd>,
     identity: Identity,
     memory: Memory,
     pages: &'static MmapRegion,
     position: usize,
-    state: Mutex<(Registers, Vec<Queue>)>,
+    state: Mutex<State>,
+}
+
+pub fn new_event() -> Result<EventFd, Error> {
+    EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC).during("make an eventfd")
 }
 
 impl Transport {
-    pub fn new(
-        identity: Identity,
-        memory: Memory,
-        pages: &'static MmapRegion,
-        position: usize,
-        kicks: usize,
-    ) -> Result<Self, Error> {
-        let event = || EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC).during("make an eventfd");
+    pub fn new(identity: Identity, memory: Memory, pages: &'static MmapRegion, position: usize) -> Result<Self, Error> {
         let queues = (0..identity.queues).map(|_| Queue::new(QUEUE_SIZE)).collect::<Result<Vec<_>, _>>()?;
-        let (irq, kicks) = (event()?, (0..kicks).map(|_| event()).collect::<Result<_, _>>()?);
-        let transport =
-            Self { irq, kicks, identity, memory, pages, position, state: Mutex::new((Registers::default(), queues)) };
+        let own_kicks = if identity.served_elsewhere { identity.queues } else { 0 };
+        let transport = Self {
+            irq: new_event()?,
+            kick: new_event()?,
+            queue_kicks: (0..own_kicks).map(|_| new_event()).collect::<Result<_, _>>()?,
+            identity,
+            memory,
+            pages,
+            position,
+            state: Mutex::new(State { registers: Registers::default(), queues, activated: false }),
+        };
         transport.show(VIRTIO_MMIO_MAGIC_VALUE, b"virt");
         transport.show(VIRTIO_MMIO_VERSION, &2_u32.to_le_bytes());
         transport.show(VIRTIO_MMIO_DEVICE_ID, &transport.identity.kind.to_le_bytes());
@@ -84,12 +107,17 @@ impl Transport {
         Ok(transport)
     }
 
+    pub fn kick_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: `self` owns the descriptor for as long as the borrow lasts.
+        unsafe { BorrowedFd::borrow_raw(self.kick.as_raw_fd()) }
+    }
+
     fn show(&self, register: u32, bytes: &[u8]) {
         let written = self.pages.as_volatile_slice().write_slice(bytes, self.position * PAGE + register as usize);
         written.expect("every register lies within its device's page");
     }
 
-    fn refresh(&self, (registers, queues): &(Registers, Vec<Queue>)) {
+    fn refresh(&self, State { registers, queues, .. }: &State) {
         let features =
             (COMMON_FEATURES | self.identity.features).checked_shr(registers.device_features_half.saturating_mul(32));
         let queue = queues.get(registers.selected_queue as usize);
@@ -99,16 +127,11 @@ impl Transport {
         self.show(VIRTIO_MMIO_STATUS, &registers.status.to_le_bytes());
     }
 
-    /// Takes a write to a register. `activate` runs if it is the one by which the driver starts the device.
-    pub fn write(
-        &self,
-        register: u32,
-        value: u32,
-        activate: impl FnOnce(&Memory, u64, &[Queue]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    /// Takes the guest's write to a register.
+    pub fn write(&self, register: u32, value: u32) -> Result<(), Error> {
         let mut state = self.state.lock();
-        let (registers, queues) = &mut *state;
-        let running = registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        let running = state.is_running();
+        let State { registers, queues, activated } = &mut *state;
         let queue = queues.get_mut(registers.selected_queue as usize).filter(|_| !running);
         match (register, queue) {
             (VIRTIO_MMIO_DEVICE_FEATURES_SEL, _) => registers.device_features_half = value,
@@ -128,6 +151,7 @@ impl Transport {
             (VIRTIO_MMIO_QUEUE_USED_HIGH, Some(queue)) => queue.set_used_ring_address(None, Some(value)),
             (VIRTIO_MMIO_STATUS, _) if value == 0 => {
                 *registers = Registers::default();
+                *activated = false;
                 queues.iter_mut().for_each(Queue::reset);
             }
             (VIRTIO_MMIO_STATUS, _) => {
@@ -135,8 +159,7 @@ impl Transport {
                 if !running && value & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
                     let event_idx = registers.driver_features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
                     queues.iter_mut().for_each(|queue| queue.set_event_idx(event_idx));
-                    activate(&self.memory, registers.driver_features, queues)?;
-                    self.kicks[0].write(1).during("kick a device")?;
+                    self.kick.write(1).during("kick a device")?;
                 }
             }
             _ => {}
@@ -145,27 +168,41 @@ impl Transport {
         Ok(())
     }
 
-    /// Lets a running device work on its queues; `turn` tells whether to interrupt the guest.
-    pub fn serve(
-        &self,
-        turn: impl FnOnce(&Memory, &mut [Queue]) -> Result<bool, virtio_queue::Error>,
-    ) -> Result<(), Error> {
-        let (registers, queues) = &mut *self.state.lock();
-        if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 && turn(&self.memory, queues)? {
+    /// Lets the device work on its queues, if the driver has started it.
+    pub fn serve(&self, device: &mut dyn Device) -> Result<Turn, Error> {
+        let mut state = self.state.lock();
+        if !state.is_running() {
+            return Ok(Turn::default());
+        }
+        if !state.activated {
+            device.activate(Activation {
+                memory: &self.memory,
+                features: state.registers.driver_features,
+                queues: &state.queues,
+                interrupt: &self.irq,
+                kicks: &self.queue_kicks,
+            })?;
+            state.activated = true;
+        }
+        let turn = device.serve(&self.memory, &mut state.queues)?;
+        if turn.interrupt {
             self.irq.write(1).during("interrupt the guest")?;
         }
-        Ok(())
+        Ok(turn)
     }
 
     pub fn save(&self) -> TransportState {
-        let (registers, queues) = &*self.state.lock();
-        TransportState { registers: *registers, queues: queues.iter().map(|queue| SavedQueue(queue.state())).collect() }
+        let state = self.state.lock();
+        TransportState {
+            registers: state.registers,
+            queues: state.queues.iter().map(|queue| SavedQueue(queue.state())).collect(),
+        }
     }
 
     pub fn restore(&self, saved: &TransportState) -> Result<(), Error> {
         let mut state = self.state.lock();
-        state.0 = saved.registers;
-        for (queue, SavedQueue(saved)) in state.1.iter_mut().zip(&saved.queues) {
+        state.registers = saved.registers;
+        for (queue, SavedQueue(saved)) in state.queues.iter_mut().zip(&saved.queues) {
             *queue = Queue::try_from(*saved)?;
         }
         self.refresh(&state);

@@ -1,35 +1,32 @@
 //! A stored machine: a state file, and a sparse file with the guest's memory.
 //!
-//! The state file is the magic `BERTHVM\n`, the format version and a CRC-32 of the rest (both 32 bits,
-//! little-endian), then [`State`] in postcard's encoding.
+//! The state file is a [`Header`], then [`State`] in postcard's encoding.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use kvm_bindings::kvm_irqchip;
 use serde::{Deserialize, Serialize};
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::bus::BusState;
-use super::cpu::CpuState;
+use crate::arch::cpu::{CpuState, Features};
+use crate::arch::platform::PlatformState;
+use crate::error::{During, Error, SnapshotError};
 use crate::virtio::vsock::VsockState;
 
-const MAGIC: &[u8] = b"BERTHVM\n";
+const MAGIC: [u8; 8] = *b"BERTHVM\n";
 const VERSION: u32 = 1;
 const MAX_STATE: u64 = 4 << 20;
 
-#[derive(Debug, thiserror::Error)]
-pub enum SnapshotError {
-    #[error("the snapshot has format {0}, and this berth reads format {VERSION}; upgrade berth")]
-    Version(u32),
-    #[error("the snapshot's state is corrupt; remove it and take another")]
-    Corrupt,
-    #[error("the snapshot's memory file is truncated; remove it and take another")]
-    Truncated,
-    #[error("the snapshot was taken on an unlike CPU; restore it on the host that took it")]
-    UnlikeCpu,
-    #[error("the snapshot's files failed: {0}")]
-    Io(#[from] io::Error),
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: U32,
+    /// The CRC-32 of all that follows.
+    checksum: U32,
 }
 
 #[derive(Debug)]
@@ -43,8 +40,7 @@ pub(crate) struct State {
     pub cpu_model: Vec<u32>,
     pub memory_bytes: u64,
     pub cpus: Vec<CpuState>,
-    pub irqchips: [kvm_irqchip; 3],
-    pub clock: u64,
+    pub platform: PlatformState,
     pub bus: BusState,
     pub vsock: VsockState,
     /// The parts of the memory file that hold anything.
@@ -54,17 +50,22 @@ pub(crate) struct State {
 impl State {
     pub fn write(&self, mut file: &File) -> Result<(), SnapshotError> {
         let body = postcard::to_stdvec(self).map_err(io::Error::other)?;
-        Ok(file.write_all(&[MAGIC, &VERSION.to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body].concat())?)
+        let header = Header { magic: MAGIC, version: U32::new(VERSION), checksum: U32::new(crc32fast::hash(&body)) };
+        Ok(file.write_all(&[header.as_bytes(), &body].concat())?)
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let (version, rest) =
-            bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(SnapshotError::Corrupt)?;
-        if u32::from_le_bytes(*version) != VERSION {
-            return Err(SnapshotError::Version(u32::from_le_bytes(*version)));
+        let (header, body) = Header::read_from_prefix(bytes).map_err(|_| SnapshotError::Corrupt)?;
+        if header.magic != MAGIC {
+            return Err(SnapshotError::Corrupt);
         }
-        let checked = rest.split_first_chunk().filter(|(sum, body)| u32::from_le_bytes(**sum) == crc32fast::hash(body));
-        checked.and_then(|(_, body)| postcard::from_bytes(body).ok()).ok_or(SnapshotError::Corrupt)
+        if header.version != VERSION {
+            return Err(SnapshotError::Version(header.version.get()));
+        }
+        if header.checksum != crc32fast::hash(body) {
+            return Err(SnapshotError::Corrupt);
+        }
+        postcard::from_bytes(body).map_err(|_| SnapshotError::Corrupt)
     }
 }
 
@@ -92,9 +93,9 @@ impl Snapshot {
     }
 
     /// Checks that this host's CPU can go on where the snapshot's stopped.
-    pub fn check_cpu(&self) -> Result<(), crate::Error> {
-        let kvm = crate::During::during(kvm_ioctls::Kvm::new(), "open /dev/kvm")?;
-        let model = super::cpu::model(&super::cpu::supported(&kvm)?);
+    pub fn check_cpu(&self) -> Result<(), Error> {
+        let kvm = kvm_ioctls::Kvm::new().during("open /dev/kvm")?;
+        let model = Features::of(&kvm)?.model();
         Ok(self.check_fit(&model, self.state.cpus.len() as u8, self.state.memory_bytes)?)
     }
 

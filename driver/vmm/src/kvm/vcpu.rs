@@ -13,14 +13,20 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use parking_lot::{Condvar, Mutex};
 
 use super::bus::Bus;
-use super::cpu::{self, CpuState};
-use crate::launch::end;
-use crate::{During, Error};
+use crate::arch::cpu::{self, CpuState};
+use crate::error::{During, Error};
+use crate::process::end;
+
+#[derive(Default)]
+struct Pause {
+    requested: bool,
+    /// How many vCPUs stand still.
+    parked: usize,
+}
 
 #[derive(Default)]
 struct Gate {
-    /// Whether the vCPUs should stand still, and how many do.
-    state: Mutex<(bool, usize)>,
+    state: Mutex<Pause>,
     changed: Condvar,
     exits: AtomicU64,
 }
@@ -44,7 +50,8 @@ impl Vcpus {
         let action = SigAction::new(SigHandler::Handler(interrupt), SaFlags::SA_RESTART, SigSet::empty());
         // SAFETY: the handler does nothing.
         unsafe { sigaction(Signal::SIGUSR1, &action) }.during("prepare to pause")?;
-        let (gate, mut vcpus) = (Arc::new(Gate::default()), Vec::new());
+        let gate = Arc::new(Gate::default());
+        let mut vcpus = Vec::new();
         for (id, mut fd) in fds.into_iter().enumerate() {
             // SAFETY: the vCPU's thread never ends, so the page stays mapped; and we touch this byte only atomically.
             let immediate_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
@@ -52,7 +59,7 @@ impl Vcpus {
             let (own_fd, gate, bus, control) = (fd.clone(), gate.clone(), bus.clone(), control.clone());
             let thread = std::thread::Builder::new().name(format!("vcpu{id}")).spawn(move || {
                 let Err(error) = run(&own_fd, immediate_exit, &gate, &bus);
-                bus.flush_console();
+                bus.serial.flush();
                 end(Some(control.as_fd()), &error)
             });
             vcpus.push(Vcpu { fd, immediate_exit, thread: thread.during("start a vCPU")? });
@@ -61,16 +68,19 @@ impl Vcpus {
     }
 
     /// Returns once every vCPU has followed.
-    pub fn set_paused(&self, paused: bool) {
+    pub fn set_paused(&self, paused: bool) -> Result<(), Error> {
         let mut state = self.gate.state.lock();
-        state.0 = paused;
+        state.requested = paused;
         self.gate.changed.notify_all();
-        for vcpu in self.vcpus.iter().filter(|_| paused) {
-            vcpu.immediate_exit.store(1, Ordering::SeqCst);
-            let _ = pthread_kill(vcpu.thread.as_pthread_t(), Signal::SIGUSR1);
+        if paused {
+            for vcpu in &self.vcpus {
+                vcpu.immediate_exit.store(1, Ordering::SeqCst);
+                pthread_kill(vcpu.thread.as_pthread_t(), Signal::SIGUSR1).during("interrupt a vCPU")?;
+            }
         }
         let wanted = if paused { self.vcpus.len() } else { 0 };
-        self.gate.changed.wait_while(&mut state, |(_, still)| *still != wanted);
+        self.gate.changed.wait_while(&mut state, |state| state.parked != wanted);
+        Ok(())
     }
 
     /// The vCPUs must be paused.
@@ -88,11 +98,11 @@ fn run(fd: &Mutex<VcpuFd>, immediate_exit: &AtomicU8, gate: &Gate, bus: &Bus) ->
         run_until_interrupted(&mut fd.lock(), gate, bus)?;
         immediate_exit.store(0, Ordering::SeqCst);
         let mut state = gate.state.lock();
-        if state.0 {
-            state.1 += 1;
+        if state.requested {
+            state.parked += 1;
             gate.changed.notify_all();
-            gate.changed.wait_while(&mut state, |(paused, _)| *paused);
-            state.1 -= 1;
+            gate.changed.wait_while(&mut state, |state| state.requested);
+            state.parked -= 1;
             gate.changed.notify_all();
         }
     }
@@ -104,11 +114,11 @@ fn run_until_interrupted(fd: &mut VcpuFd, gate: &Gate, bus: &Bus) -> Result<(), 
         let exit = fd.run();
         gate.exits.fetch_add(1, Ordering::Relaxed);
         match exit {
-            Ok(VcpuExit::IoIn(port, data)) => data.fill(bus.read_port(port)),
-            Ok(VcpuExit::IoOut(port, data)) => data.iter().for_each(|byte| bus.write_port(port, *byte)),
+            Ok(VcpuExit::IoIn(port, data)) => data.fill(bus.serial.read(port)),
+            Ok(VcpuExit::IoOut(port, data)) => data.iter().for_each(|byte| bus.serial.write(port, *byte)),
             Ok(VcpuExit::MmioRead(_, data)) => data.fill(0xff),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write_register(address, data)?,
-            Ok(VcpuExit::Shutdown) => return Err(Error::Cpu("it was reset".into())),
+            Ok(VcpuExit::Shutdown) => return Err(Error::Reset),
             Ok(other) => return Err(Error::Cpu(format!("KVM reports {other:?}"))),
             Err(error) if error.errno() == libc::EINTR => return Ok(()),
             Err(error) if error.errno() == libc::EAGAIN => {}

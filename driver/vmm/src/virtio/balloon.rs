@@ -1,28 +1,57 @@
 //! virtio-balloon, for free-page reporting alone: what the guest frees goes back to the host.
 
+use nix::errno::Errno;
+use tracing::debug;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use virtio_queue::Queue;
+use vm_memory::VolatileSlice;
 
-use super::{Identity, chain};
-use crate::Memory;
+use super::chain;
+use super::device::{Device, Identity, Memory, Turn};
+use crate::arch::layout::PAGE;
 
 const F_REPORTING: u64 = 1 << 5;
 /// It follows the inflate and deflate queues, which stay unused because the target size is always zero.
-pub const REPORTING_QUEUE: usize = 2;
+const REPORTING_QUEUE: usize = 2;
 
-pub fn identity() -> Identity {
-    Identity { kind: VIRTIO_ID_BALLOON, features: F_REPORTING, queues: 3, config: vec![0; 16] }
+#[derive(Debug)]
+pub struct Balloon {
+    advice: libc::c_int,
 }
 
-/// Frees every reported range. `shared` tells whether guest memory is a shared file.
-pub fn turn(memory: &Memory, queue: &mut Queue, shared: bool) -> Result<bool, virtio_queue::Error> {
-    let advice = if shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
-    chain::drain(queue, memory, |chain| {
-        for slice in chain.writable.slices() {
-            // SAFETY: whole pages within guest memory are dropped; their contents are the guest's affair, and no
-            // Rust reference covers them. The kernel refuses an unaligned start.
-            unsafe { libc::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len() & !0xfff, advice) };
+impl Balloon {
+    /// `shared` tells whether guest memory is a shared file.
+    pub fn new(shared: bool) -> Self {
+        Self { advice: if shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED } }
+    }
+
+    fn free(&self, range: &VolatileSlice<'_>) -> nix::Result<()> {
+        let start = range.ptr_guard_mut().as_ptr().cast();
+        // SAFETY: whole pages within guest memory are dropped; their contents are the guest's affair, and no Rust
+        // reference covers them. The kernel refuses an unaligned start.
+        Errno::result(unsafe { libc::madvise(start, range.len() / PAGE * PAGE, self.advice) }).map(drop)
+    }
+}
+
+impl Device for Balloon {
+    fn identity(&self) -> Identity {
+        Identity {
+            kind: VIRTIO_ID_BALLOON,
+            features: F_REPORTING,
+            queues: 3,
+            config: vec![0; 16],
+            ..Identity::default()
         }
-        0
-    })
+    }
+
+    fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, virtio_queue::Error> {
+        chain::drain(&mut queues[REPORTING_QUEUE], memory, |chain| {
+            for range in chain.writable.slices() {
+                if let Err(error) = self.free(range) {
+                    debug!(%error, "kept pages that the guest had freed");
+                }
+            }
+            0
+        })
+    }
 }

@@ -5,15 +5,56 @@ use std::io;
 use std::os::fd::AsFd;
 
 use nix::fcntl::{FallocateFlags, fallocate};
+use tracing::{debug, warn};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::Queue;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::chain::{self, Chain, Spans};
-use super::{Identity, QUEUE_SIZE};
-use crate::Memory;
+use super::device::{Device, Identity, Memory, QUEUE_SIZE, Turn};
 
 const SECTOR: u64 = 512;
+
+/// `virtio_blk_config`. The fields of features that are not offered are left as bytes.
+#[derive(Default, IntoBytes, Immutable)]
+#[repr(C)]
+struct Config {
+    capacity: U64,
+    size_max: U32,
+    seg_max: U32,
+    geometry_to_num_queues: [u8; 20],
+    max_discard_sectors: U32,
+    max_discard_seg: U32,
+    discard_sector_alignment: U32,
+    write_zeroes: [u8; 12],
+}
+
+/// The start of `virtio_blk_req`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct RequestHeader {
+    kind: U32,
+    reserved: U32,
+    sector: U64,
+}
+
+/// The start of `virtio_blk_discard_write_zeroes`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Discard {
+    sector: U64,
+    num_sectors: U32,
+}
+
+/// Why a request was not served.
+enum Failure {
+    Unsupported,
+    /// It is cut short, lies beyond the disk, or writes to a read-only one.
+    Invalid,
+    Host(io::Error),
+}
 
 #[derive(Debug)]
 pub struct Block {
@@ -22,53 +63,70 @@ pub struct Block {
     read_only: bool,
 }
 
+impl Device for Block {
+    fn identity(&self) -> Identity {
+        let config = Config {
+            capacity: U64::new(self.bytes / SECTOR),
+            // The header and the status take a descriptor each.
+            seg_max: U32::new(u32::from(QUEUE_SIZE) - 2),
+            max_discard_sectors: U32::new(1 << 22),
+            max_discard_seg: U32::new(1),
+            discard_sector_alignment: U32::new(8),
+            ..Config::default()
+        };
+        let access =
+            if self.read_only { 1 << VIRTIO_BLK_F_RO } else { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD };
+        Identity {
+            kind: VIRTIO_ID_BLOCK,
+            features: 1 << VIRTIO_BLK_F_SEG_MAX | access,
+            queues: 1,
+            config: config.as_bytes().into(),
+            served_elsewhere: false,
+        }
+    }
+
+    fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, virtio_queue::Error> {
+        chain::drain(&mut queues[0], memory, |Chain { readable, mut writable, .. }| {
+            let written = writable.len() as u32;
+            let data = writable.take(writable.len().saturating_sub(1));
+            writable.fill(&[self.status_of(readable, data) as u8]);
+            written
+        })
+    }
+}
+
 impl Block {
     pub fn new(file: File, read_only: bool) -> io::Result<Self> {
         Ok(Self { bytes: file.metadata()?.len() / SECTOR * SECTOR, file, read_only })
     }
 
-    pub fn identity(&self) -> Identity {
-        let mut config = vec![0; 60];
-        config[..8].copy_from_slice(&(self.bytes / SECTOR).to_le_bytes());
-        // seg_max, then max_discard_sectors, max_discard_seg and discard_sector_alignment.
-        for (offset, value) in [(12, u32::from(QUEUE_SIZE) - 2), (36, 1 << 22), (40, 1), (44, 8)] {
-            config[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
-        }
-        let access =
-            if self.read_only { 1 << VIRTIO_BLK_F_RO } else { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD };
-        Identity { kind: VIRTIO_ID_BLOCK, features: 1 << VIRTIO_BLK_F_SEG_MAX | access, queues: 1, config }
-    }
-
-    /// Serves every waiting request. Tells whether to interrupt the guest.
-    pub fn turn(&self, memory: &Memory, queue: &mut Queue) -> Result<bool, virtio_queue::Error> {
-        chain::drain(queue, memory, |Chain { readable, mut writable, .. }| {
-            let written = writable.len() as u32;
-            let data = writable.take(writable.len().saturating_sub(1));
-            writable.fill(&[self.serve(readable, data).unwrap_or(VIRTIO_BLK_S_IOERR) as u8]);
-            written
-        })
-    }
-
-    /// The status of one request; `None` for any failure.
-    fn serve(&self, mut from_guest: Spans<'_>, to_guest: Spans<'_>) -> Option<u32> {
-        let kind = u64::from_le_bytes(from_guest.take_array()?) as u32;
-        let sector = u64::from_le_bytes(from_guest.take_array()?);
-        let file = self.file.as_fd();
-        match kind {
-            VIRTIO_BLK_T_IN => self.transfer(sector, to_guest, |data, at| data.read_from(file, Some(at)))?,
-            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.read_only => return None,
-            VIRTIO_BLK_T_OUT => self.transfer(sector, from_guest, |data, at| data.write_to(file, Some(at)))?,
-            VIRTIO_BLK_T_FLUSH => self.file.sync_data().ok()?,
-            VIRTIO_BLK_T_DISCARD => {
-                let sector = u64::from_le_bytes(from_guest.take_array()?);
-                let len = u64::from(u32::from_le_bytes(from_guest.take_array()?)) * SECTOR;
-                let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-                // A discard is a hint, so a host file system that cannot punch holes is no error.
-                let _ = fallocate(file, punch, self.offset(sector, len)? as i64, len as i64);
+    fn status_of(&self, from_guest: Spans<'_>, to_guest: Spans<'_>) -> u32 {
+        match self.execute(from_guest, to_guest) {
+            Ok(()) => VIRTIO_BLK_S_OK,
+            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+            Err(Failure::Invalid) => {
+                debug!("refused an invalid disk request");
+                VIRTIO_BLK_S_IOERR
             }
-            _ => return Some(VIRTIO_BLK_S_UNSUPP),
+            Err(Failure::Host(error)) => {
+                warn!(%error, "a disk request failed, and the guest gets an I/O error");
+                VIRTIO_BLK_S_IOERR
+            }
         }
-        Some(VIRTIO_BLK_S_OK)
+    }
+
+    fn execute(&self, mut from_guest: Spans<'_>, to_guest: Spans<'_>) -> Result<(), Failure> {
+        let header: RequestHeader = from_guest.take_value().ok_or(Failure::Invalid)?;
+        let sector = header.sector.get();
+        let file = self.file.as_fd();
+        match header.kind.get() {
+            VIRTIO_BLK_T_IN => self.transfer(sector, to_guest, |data, at| data.read_from(file, Some(at))),
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.read_only => Err(Failure::Invalid),
+            VIRTIO_BLK_T_OUT => self.transfer(sector, from_guest, |data, at| data.write_to(file, Some(at))),
+            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(Failure::Host),
+            VIRTIO_BLK_T_DISCARD => self.discard(&from_guest.take_value().ok_or(Failure::Invalid)?),
+            _ => Err(Failure::Unsupported),
+        }
     }
 
     fn transfer(
@@ -76,18 +134,35 @@ impl Block {
         sector: u64,
         mut data: Spans<'_>,
         step: impl Fn(&Spans<'_>, u64) -> io::Result<usize>,
-    ) -> Option<()> {
+    ) -> Result<(), Failure> {
         let mut offset = self.offset(sector, data.len() as u64)?;
         while !data.is_empty() {
-            let count = step(&data, offset).ok().filter(|count| *count > 0)?;
+            let count = step(&data, offset).map_err(Failure::Host)?;
+            if count == 0 {
+                return Err(Failure::Host(io::ErrorKind::UnexpectedEof.into()));
+            }
             data.take(count);
             offset += count as u64;
         }
-        Some(())
+        Ok(())
+    }
+
+    fn discard(&self, range: &Discard) -> Result<(), Failure> {
+        let len = u64::from(range.num_sectors.get()) * SECTOR;
+        let offset = self.offset(range.sector.get(), len)?;
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        // A discard is a hint, so a host file system that cannot punch holes is no error.
+        if let Err(error) = fallocate(&self.file, punch, offset as i64, len as i64) {
+            debug!(%error, "kept blocks that the guest had discarded");
+        }
+        Ok(())
     }
 
     /// Where `sector` begins, if `len` bytes from there are on the disk.
-    fn offset(&self, sector: u64, len: u64) -> Option<u64> {
-        sector.checked_mul(SECTOR).filter(|offset| offset.checked_add(len).is_some_and(|end| end <= self.bytes))
+    fn offset(&self, sector: u64, len: u64) -> Result<u64, Failure> {
+        match sector.checked_mul(SECTOR) {
+            Some(offset) if offset.checked_add(len).is_some_and(|end| end <= self.bytes) => Ok(offset),
+            _ => Err(Failure::Invalid),
+        }
     }
 }

@@ -7,8 +7,9 @@ use nix::errno::Errno;
 use smallvec::SmallVec;
 use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
+use zerocopy::{FromBytes, IntoBytes};
 
-use crate::Memory;
+use super::device::{Memory, Turn};
 
 /// Guest memory that counts as one run of bytes.
 #[derive(Debug, Default)]
@@ -52,8 +53,8 @@ pub fn pop_or_arm<'m>(queue: &mut Queue, memory: &'m Memory) -> Result<Option<Ch
     }
 }
 
-/// Hands each available chain to `serve`, which returns how much it wrote. Tells whether to interrupt the guest.
-pub fn drain(queue: &mut Queue, memory: &Memory, mut serve: impl FnMut(Chain<'_>) -> u32) -> Result<bool, Error> {
+/// Hands each available chain to `serve`, which returns how much it wrote.
+pub fn drain(queue: &mut Queue, memory: &Memory, mut serve: impl FnMut(Chain<'_>) -> u32) -> Result<Turn, Error> {
     // The guest gets no chain back before the end, so an honest one cannot keep this loop going.
     let mut used = Vec::new();
     while used.len() <= usize::from(queue.size())
@@ -62,7 +63,7 @@ pub fn drain(queue: &mut Queue, memory: &Memory, mut serve: impl FnMut(Chain<'_>
         used.push((chain.head, serve(chain)));
     }
     used.iter().try_for_each(|(head, written)| queue.add_used(memory, *head, *written))?;
-    Ok(!used.is_empty() && queue.needs_notification(memory)?)
+    Ok(Turn { interrupt: !used.is_empty() && queue.needs_notification(memory)?, more: false })
 }
 
 impl<'m> Spans<'m> {
@@ -109,10 +110,11 @@ impl<'m> Spans<'m> {
         front
     }
 
-    /// Takes a copy of the first `N` bytes, which the guest can no longer change.
-    pub fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let mut bytes = [0; N];
-        (self.take(N).copy_to(&mut bytes) == N).then_some(bytes)
+    /// Takes a copy of the value at the start, which the guest can no longer change.
+    pub fn take_value<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        let mut value = T::new_zeroed();
+        let copied = self.take(size_of::<T>()).copy_to(value.as_mut_bytes());
+        (copied == size_of::<T>()).then_some(value)
     }
 
     pub fn copy_to(&self, bytes: &mut [u8]) -> usize {

@@ -5,8 +5,7 @@ use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::QUEUE_SIZE;
-use crate::Memory;
+use super::device::{Memory, QUEUE_SIZE};
 
 /// Guest memory that each queue takes: its rings, then one slot of data for each descriptor.
 const REGION: u64 = RINGS + SLOT * QUEUE_SIZE as u64;

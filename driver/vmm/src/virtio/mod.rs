@@ -3,24 +3,10 @@
 pub mod balloon;
 pub mod block;
 pub mod chain;
+mod device;
+pub(crate) mod fs;
 #[doc(hidden)]
 pub mod mock;
 pub mod vsock;
 
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-
-pub const QUEUE_SIZE: u16 = 256;
-
-pub(crate) const COMMON_FEATURES: u64 =
-    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
-
-/// What a driver learns of a device before it uses it.
-#[derive(Debug, Clone)]
-pub struct Identity {
-    pub kind: u32,
-    /// Beyond the common ones.
-    pub features: u64,
-    pub queues: usize,
-    pub config: Vec<u8>,
-}
+pub use device::{Activation, COMMON_FEATURES, Device, Identity, Memory, QUEUE_SIZE, Turn};

@@ -7,21 +7,20 @@ pub mod packet;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
 
 use self::connection::Connection;
-pub use self::packet::GUEST_CID;
-use self::packet::{DATA, HEADER_LEN, Header, Ports, REQUEST, RESET, RESPONSE};
-use super::Identity;
+use self::packet::{DATA, GUEST_CID, HEADER_LEN, Header, Ports, REQUEST, RESET, RESPONSE};
 use super::chain::{self, Spans};
-use crate::Memory;
+use super::device::{Device, Identity, Memory, Turn};
 use crate::control::Counters;
 
 /// Host ports start here, and event tokens below it are not connections.
@@ -39,13 +38,6 @@ const MAX_PAYLOAD: usize = 64 << 10;
 pub struct VsockState {
     next_port: u32,
     known_to_guest: Vec<Ports>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Turn {
-    pub interrupt: bool,
-    /// Another turn is due at once.
-    pub more: bool,
 }
 
 #[derive(Debug)]
@@ -70,6 +62,18 @@ impl AsFd for Vsock {
     }
 }
 
+impl Device for Vsock {
+    fn identity(&self) -> Identity {
+        Identity { kind: VIRTIO_ID_VSOCK, queues: 3, config: GUEST_CID.to_le_bytes().into(), ..Identity::default() }
+    }
+
+    /// The third queue is for events, of which there are none.
+    fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, Error> {
+        let [rx, tx, ..] = queues else { return Ok(Turn::default()) };
+        self.turn(memory, rx, tx)
+    }
+}
+
 impl Vsock {
     pub fn new(agent_port: u32, agent: UnixStream) -> io::Result<Self> {
         Ok(Self {
@@ -83,10 +87,6 @@ impl Vsock {
             unannounced: 0,
             counters: Counters::default(),
         })
-    }
-
-    pub fn identity() -> Identity {
-        Identity { kind: VIRTIO_ID_VSOCK, features: 0, queues: 3, config: GUEST_CID.to_le_bytes().into() }
     }
 
     pub fn counters(&self) -> Counters {
@@ -113,6 +113,14 @@ impl Vsock {
         Ok(self.epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN | edge, token))?)
     }
 
+    /// Connects the socket that came with a command. The keeper sees a socket that did not arrive as closed.
+    pub fn connect_passed(&mut self, guest: u32, mut files: Vec<OwnedFd>) {
+        match files.pop() {
+            Some(socket) => self.connect(guest, socket.into()),
+            None => warn!("dropped a connection, for want of a descriptor"),
+        }
+    }
+
     pub fn connect(&mut self, guest: u32, socket: UnixStream) {
         loop {
             let ports = Ports { host: self.next_port, guest };
@@ -124,11 +132,13 @@ impl Vsock {
     }
 
     fn add(&mut self, ports: Ports, connection: Connection) {
-        let (socket, event) = (&connection.socket, interest(ports, EpollFlags::empty()));
-        if fcntl(socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).is_ok() && self.epoll.add(socket, event).is_ok() {
-            self.connections.insert(ports, connection);
-            self.review(ports);
+        let watched = fcntl(&connection.socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
+            .and_then(|_| self.epoll.add(&connection.socket, interest(ports, EpollFlags::empty())));
+        if let Err(error) = watched {
+            return warn!(%error, "dropped a connection that cannot be watched");
         }
+        self.connections.insert(ports, connection);
+        self.review(ports);
     }
 
     /// Takes in what the sockets have to say. Tells whether a source other than a kick needs attention.
@@ -170,7 +180,7 @@ impl Vsock {
     fn transmit(&mut self, memory: &Memory, tx: &mut Queue) -> Result<bool, Error> {
         for _ in 0..BATCH {
             let Some(mut chain) = chain::pop_or_arm(tx, memory)? else { return Ok(false) };
-            if let Some(header) = chain.readable.take_array().and_then(|bytes| Header::decode(&bytes, false)) {
+            if let Some(header) = chain.readable.take_value().and_then(|bytes| Header::decode(&bytes, false)) {
                 self.route(&header, chain.readable);
             }
             tx.add_used(memory, chain.head, 0)?;

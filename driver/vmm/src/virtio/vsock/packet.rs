@@ -1,8 +1,10 @@
 //! The header of a vsock packet (virtio 1.2, section 5.10.6).
 
 use serde::{Deserialize, Serialize};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
-pub const HEADER_LEN: usize = 44;
+pub const HEADER_LEN: usize = size_of::<WireHeader>();
 pub const GUEST_CID: u64 = 3;
 const HOST_CID: u64 = 2;
 const STREAM: u16 = 1;
@@ -25,6 +27,23 @@ pub struct Ports {
     pub guest: u32,
 }
 
+/// `virtio_vsock_hdr`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct WireHeader {
+    src_cid: U64,
+    dst_cid: U64,
+    src_port: U32,
+    dst_port: U32,
+    len: U32,
+    socket_type: U16,
+    op: U16,
+    flags: U32,
+    buf_alloc: U32,
+    fwd_cnt: U32,
+}
+
+/// A header between the host and the guest, whichever way it travels.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Header {
     pub ports: Ports,
@@ -44,27 +63,39 @@ impl Header {
 
     /// Reads a header that travels to the guest or from it. Any but a stream's between those two is `None`.
     pub fn decode(bytes: &[u8; HEADER_LEN], to_guest: bool) -> Option<Self> {
-        let field =
-            |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |value, byte| value << 8 | u64::from(*byte));
-        let word = |at| field(at, 4) as u32;
-        let (source, destination) = ((field(0, 8), word(16)), (field(8, 8), word(20)));
+        let wire: WireHeader = transmute!(*bytes);
+        let source = (wire.src_cid.get(), wire.src_port.get());
+        let destination = (wire.dst_cid.get(), wire.dst_port.get());
         let ((host_cid, host), (guest_cid, guest)) =
             if to_guest { (source, destination) } else { (destination, source) };
-        ((host_cid, guest_cid, field(28, 2) as u16) == (HOST_CID, GUEST_CID, STREAM)).then(|| Self {
+        if host_cid != HOST_CID || guest_cid != GUEST_CID || wire.socket_type != STREAM {
+            return None;
+        }
+        Some(Self {
             ports: Ports { host, guest },
-            len: word(24),
-            op: field(30, 2) as u16,
-            flags: word(32),
-            window: word(36),
-            consumed: word(40),
+            op: wire.op.get(),
+            len: wire.len.get(),
+            flags: wire.flags.get(),
+            window: wire.buf_alloc.get(),
+            consumed: wire.fwd_cnt.get(),
         })
     }
 
     pub fn encode(&self, to_guest: bool) -> [u8; HEADER_LEN] {
-        let (host, guest) = ((HOST_CID as u32, self.ports.host), (GUEST_CID as u32, self.ports.guest));
-        let (from, to) = if to_guest { (host, guest) } else { (guest, host) };
-        let kind = u32::from(STREAM) | u32::from(self.op) << 16;
-        let words = [from.0, 0, to.0, 0, from.1, to.1, self.len, kind, self.flags, self.window, self.consumed];
-        std::array::from_fn(|at| words[at / 4].to_le_bytes()[at % 4])
+        let host = (HOST_CID, self.ports.host);
+        let guest = (GUEST_CID, self.ports.guest);
+        let ((src_cid, src_port), (dst_cid, dst_port)) = if to_guest { (host, guest) } else { (guest, host) };
+        transmute!(WireHeader {
+            src_cid: src_cid.into(),
+            dst_cid: dst_cid.into(),
+            src_port: src_port.into(),
+            dst_port: dst_port.into(),
+            len: self.len.into(),
+            socket_type: STREAM.into(),
+            op: self.op.into(),
+            flags: self.flags.into(),
+            buf_alloc: self.window.into(),
+            fwd_cnt: self.consumed.into(),
+        })
     }
 }

@@ -1,0 +1,87 @@
+//! From the program's arguments to its exit status.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use berth_client::{Client, Host, Settings};
+use clap::error::ErrorKind;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
+
+use crate::args::{Cli, Command};
+use crate::commands;
+use crate::output::{FAILED, notice, report};
+
+/// What the arguments ask for.
+pub enum Invocation {
+    Own(Box<OwnCommand>),
+    /// One of the servers' commands, with its name and its arguments.
+    Server(String, ArgMatches),
+    /// Help has been shown, or the arguments have been refused.
+    Exit(ExitCode),
+}
+
+pub struct OwnCommand {
+    command: Command,
+    /// Every command, for the manual and the completions.
+    tree: clap::Command,
+}
+
+impl OwnCommand {
+    pub fn run(self, host: Arc<dyn Host>) -> ExitCode {
+        with_client(host, async |client| {
+            let client =
+                client.with_settings(Settings { program: std::env::current_exe()?, ..client.settings().clone() });
+            commands::run(&client, self.command, self.tree).await
+        })
+    }
+}
+
+/// `servers` are the commands of other fronts, which share the help, the manual and the completions.
+pub fn parse(arguments: Vec<OsString>, servers: Vec<clap::Command>) -> Invocation {
+    let server_names: Vec<String> = servers.iter().map(|server| server.get_name().into()).collect();
+    let mut tree = Cli::command().subcommands(servers);
+    let mut matches = match tree.try_get_matches_from_mut(arguments) {
+        Ok(matches) => matches,
+        Err(error) => return Invocation::Exit(explain(&error)),
+    };
+    if let Some((name, arguments)) = matches.subcommand()
+        && server_names.iter().any(|server| server == name)
+    {
+        return Invocation::Server(name.into(), arguments.clone());
+    }
+    match Cli::from_arg_matches_mut(&mut matches) {
+        Ok(cli) => Invocation::Own(Box::new(OwnCommand { command: cli.command, tree })),
+        Err(error) => Invocation::Exit(explain(&error)),
+    }
+}
+
+/// Shows help as it is, and any other of clap's errors on one line.
+fn explain(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        return ExitCode::from(match error.print() {
+            Err(error) => report(&error.into()),
+            Ok(()) if error.use_stderr() => FAILED,
+            Ok(()) => 0,
+        });
+    }
+    let text = error.to_string();
+    let lines = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    // The first word is "error:".
+    let cause: Vec<_> = lines.flat_map(str::split_whitespace).skip(1).collect();
+    notice(format_args!("{}; see `berth --help`", cause.join(" ")));
+    ExitCode::from(FAILED)
+}
+
+/// Runs `work` with the user's settings, and turns its result into the exit status.
+pub fn with_client(host: Arc<dyn Host>, work: impl AsyncFnOnce(Client) -> Result<u8>) -> ExitCode {
+    let run = || {
+        let client = Client::new(Settings::load()?, host);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let status = runtime.block_on(work(client));
+        runtime.shutdown_background();
+        status
+    };
+    ExitCode::from(run().unwrap_or_else(|error| report(&error)))
+}

@@ -1,0 +1,34 @@
+//! Finds, launches and calls keepers. Every front is built on this crate, and reaches the model through it.
+//!
+//! [`Client`] is the way in. A [`Sandbox`] is a handle to one generation, and a [`Process`] a channel to one process.
+
+mod blocking;
+mod client;
+mod connection;
+mod copy;
+mod events;
+mod host;
+mod input;
+mod keeper;
+pub mod kernel;
+mod launch;
+mod process;
+mod sandbox;
+mod settings;
+mod snapshot;
+mod spec;
+pub mod ssh;
+pub mod user_input;
+
+pub use berth_image as image;
+pub use berth_model::*;
+pub use berth_protocol::{HEADER_LEN, MAX_DATA};
+pub use berth_store::AtomicWrite;
+pub use client::Client;
+pub use events::Events;
+pub use host::{Abilities, Host, resolve_engine};
+pub use input::{Input, Remote};
+pub use process::{Exec, Output, Process, Streams};
+pub use sandbox::{Forward, Sandbox};
+pub use settings::Settings;
+pub use spec::check_options;

@@ -1,0 +1,81 @@
+//! Questions and orders for the agent, on the control link.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_model::{Code, Refusal};
+use berth_protocol::{Answer, MAX_DETAIL, Message, Order, Question, clip};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tracing::debug;
+
+/// Messages that may wait for a guest that does not read. Past that, it is not listened to either.
+const BACKLOG: usize = 1024;
+
+#[derive(Debug, Default)]
+struct Questions {
+    asked: u32,
+    waiting: HashMap<u32, oneshot::Sender<Result<Answer, Refusal>>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Agent {
+    outbox: mpsc::Sender<Message>,
+    questions: Arc<Mutex<Questions>>,
+}
+
+fn link_ended() -> Refusal {
+    Refusal::new(Code::Disconnected, "the link to the guest has ended")
+}
+
+impl Agent {
+    /// Also returns the messages that are to be written to the link.
+    pub fn new() -> (Self, mpsc::Receiver<Message>) {
+        let (outbox, queue) = mpsc::channel(BACKLOG);
+        (Self { outbox, questions: Arc::default() }, queue)
+    }
+
+    pub async fn ask(&self, question: Question) -> Result<Answer, Refusal> {
+        let (waiter, answer) = oneshot::channel();
+        let number = {
+            let mut questions = self.questions.lock();
+            questions.waiting.retain(|_, waiter| !waiter.is_closed());
+            let number = questions.asked;
+            questions.asked = number.wrapping_add(1);
+            questions.waiting.insert(number, waiter);
+            number
+        };
+        // If the link has ended, so will the sandbox, and that is the reason to give.
+        self.send(Message::Ask(number, Box::new(question))).await;
+        answer.await.map_err(|_| link_ended())?
+    }
+
+    pub async fn ask_within(&self, timeout: Duration, question: Question) -> Result<Answer, Refusal> {
+        match tokio::time::timeout(timeout, self.ask(question)).await {
+            Ok(answer) => answer,
+            Err(_) => {
+                Err(Refusal::new(Code::GuestUnresponsive, "the guest does not answer; `berth inspect` shows its state"))
+            }
+        }
+    }
+
+    pub async fn order(&self, order: Order) {
+        self.send(Message::Order(order)).await;
+    }
+
+    async fn send(&self, message: Message) {
+        if self.outbox.send(message).await.is_err() {
+            debug!("dropped a message, because the link to the guest has ended");
+        }
+    }
+
+    /// Passes the agent's answer to whoever asked.
+    pub fn answered(&self, number: u32, answer: Result<Answer, Refusal>) {
+        let answer = answer.map_err(|refusal| Refusal::new(refusal.code(), clip(&refusal.to_string(), MAX_DETAIL)));
+        let waiter = self.questions.lock().waiting.remove(&number);
+        if waiter.is_none_or(|waiter| waiter.send(answer).is_err()) {
+            debug!(number, "nobody was waiting for the agent's answer any more");
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Makes a guest whose machine runs into one sandbox.
+
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+
+use berth_model::{Code, Error, Protocol, Result, Spec};
+use berth_protocol::{Hello, Order, Question, Setup, ShareMount};
+use berth_runtime::link::{Link, LinkError};
+use berth_store::{SandboxFolder, output, random};
+use berth_vmm::Share;
+use tracing::{info, warn};
+
+use super::launch::Origin;
+use super::template::Template;
+use super::upload::upload;
+use crate::agent::Agent;
+use crate::machine::Machine;
+use crate::shared::Shared;
+
+/// Generous, because a slow host is not a dead guest, and a dead guest says so by itself.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+const QUOTED_LINES: usize = 3;
+
+pub struct Booting<'a, M> {
+    pub shared: &'a Shared,
+    pub machine: &'a M,
+    pub agent: &'a Agent,
+    pub folder: &'a SandboxFolder,
+    pub spec: &'a Spec,
+    pub origin: Origin,
+}
+
+pub fn boot_failure(machine: &impl Machine, why: impl Display) -> Error {
+    let lines = machine.console_tail();
+    let quote = if lines.is_empty() {
+        "its console is empty".into()
+    } else {
+        format!("its console ends: {}", lines[lines.len().saturating_sub(QUOTED_LINES)..].join(" | "))
+    };
+    let remedy = "check --kernel and --memory, or run `berth doctor`";
+    Error::new(Code::BootFailed, format!("the guest did not boot: {why}; {remedy} ({quote})"))
+}
+
+impl<M: Machine> Booting<'_, M> {
+    /// Waits for the agent to announce itself. After this, the control link must be served.
+    pub async fn greet(&self, link: &mut Link) -> Result {
+        let hello = self.in_time(read_hello(link)).await?;
+        if let Origin::Cold(Some(template)) = &self.origin {
+            self.save_template(template).await?;
+        }
+        let agreed = hello.protocol.agree();
+        info!(version = agreed.version, capabilities = ?agreed.capabilities, "the agent has connected");
+        link.writer.set_version(agreed.version);
+        if agreed != Protocol::default() {
+            self.agent.order(Order::Agree(agreed)).await;
+        }
+        output::forget_main(self.folder)?;
+        let restored = matches!(self.origin, Origin::Snapshot).then_some(&hello.processes[..]);
+        self.shared.update(|rules| rules.agent_connected(restored));
+        Ok(())
+    }
+
+    /// Gives the guest its name, time, environment and files.
+    pub async fn set_up(&self) -> Result {
+        self.in_time(async {
+            self.agent.ask(Question::Setup(Box::new(setup(self.spec)))).await?;
+            // A restored guest has them already.
+            if !matches!(self.origin, Origin::Snapshot) {
+                for (source, destination) in &self.spec.options.uploads {
+                    upload(self.machine, source, destination).await?;
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        match tokio::time::timeout(BOOT_TIMEOUT, step).await {
+            Ok(result) => result,
+            Err(_) => Err(boot_failure(self.machine, format!("it was not ready after {} s", BOOT_TIMEOUT.as_secs()))),
+        }
+    }
+
+    async fn save_template(&self, template: &Template) -> Result {
+        self.machine.set_paused(true).await?;
+        match template.save(self.machine, &self.folder.disk()).await {
+            Ok(()) => info!("saved a template"),
+            // A template only saves time, so a sandbox boots all the same if there is no room for one.
+            Err(error) => warn!(%error, "cannot save a template"),
+        }
+        self.machine.set_paused(false).await
+    }
+}
+
+async fn read_hello(link: &mut Link) -> Result<Hello> {
+    let hello = match link.next().await {
+        Ok(frame) => Hello::parse(frame),
+        Err(LinkError::Frame(error)) => Err(error),
+        // The machine has died, and will say why.
+        Err(LinkError::Ended | LinkError::Io(_)) => std::future::pending().await,
+    };
+    hello.map_err(|error| {
+        Error::new(Code::ProtocolError, format!("the guest's agent cannot be understood: {error}; boot it afresh"))
+    })
+}
+
+fn setup(spec: &Spec) -> Setup {
+    let options = spec.options.clone();
+    let mut shares = Vec::new();
+    for (index, volume) in options.volumes.into_iter().enumerate() {
+        shares.push(ShareMount { tag: Share::tag(index), target: volume.guest, read_only: volume.read_only });
+    }
+    // An outer folder is mounted before those inside it.
+    shares.sort_by_key(|share| share.target.len());
+    Setup {
+        hostname: options.hostname.unwrap_or(spec.name.to_string()),
+        since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO),
+        entropy: random::bytes(),
+        env: options.env,
+        workdir: options.workdir,
+        user: options.user,
+        shares,
+        fixtures: options.fixtures,
+    }
+}

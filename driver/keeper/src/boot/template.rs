@@ -1,0 +1,57 @@
+//! A boot template: the snapshot of a guest that has booted on a blank disk.
+//!
+//! It is taken before the guest is told its name, its environment or any key, so it holds nothing of a user's.
+
+use std::path::Path;
+
+use berth_model::call::Boot;
+use berth_model::{Code, Engine, Error, Result, Spec};
+use berth_store::{CacheEntry, SavedMachine, Templates, copy_sparse};
+use berth_vmm::Snapshot;
+
+use crate::machine::Machine;
+use crate::machine::vmm::open_snapshot;
+
+const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), env!("BERTH_AGENT_HASH"));
+
+#[derive(Debug)]
+pub struct Template(CacheEntry);
+
+impl Template {
+    /// The template for this sandbox, if it can use one. The key is all that the booted guest depends on.
+    pub fn of(templates: &Templates, spec: &Spec, boot: &Boot) -> Result<Option<Self>> {
+        let options = &spec.options;
+        if boot.engine != Engine::Kvm || options.cold || !options.volumes.is_empty() {
+            return Ok(None);
+        }
+        let kernel = Templates::stamp(&boot.kernel)?;
+        let key = format!("{BUILD} {kernel} {} {} {} {}", spec.image_disk, options.cpus, options.memory, options.disk);
+        Ok(Some(Self(templates.entry(&key)?)))
+    }
+
+    /// Opens the template and copies its disk to `disk`. `None` if there is none, or its files have changed.
+    pub fn take(&self, disk: &Path) -> Result<Option<Snapshot>> {
+        let Some(stamps) = self.0.verified_stamps()? else { return Ok(None) };
+        let snapshot = open_snapshot(self.0.saved())?;
+        copy_sparse(&self.0.saved().disk(), disk)?;
+        // Memory and disk must be of one template.
+        if self.0.verified_stamps()? != Some(stamps) {
+            return Err(Error::new(Code::Stale, "it was replaced while it was being read"));
+        }
+        self.0.mark_used()?;
+        Ok(Some(snapshot))
+    }
+
+    pub fn discard(&self) -> Result {
+        self.0.discard()
+    }
+
+    /// The machine must be paused.
+    pub async fn save(&self, machine: &impl Machine, disk: &Path) -> Result {
+        let staging = self.0.stage()?;
+        let staged = SavedMachine::at(staging.path());
+        machine.save(&staged).await?;
+        copy_sparse(disk, &staged.disk())?;
+        self.0.publish_machine(staging)
+    }
+}

@@ -1,0 +1,119 @@
+//! Carries out the rules' effects: writes the status, the event log and the ledger.
+//!
+//! A full disk must not end a sandbox, so a failed write is logged and no more. Clients ask the keeper first.
+
+use std::time::SystemTime;
+
+use berth_model::ledger::{Ledger, Record};
+use berth_model::{Event, Happening, Result, State, Status, text};
+use berth_store::records::event;
+use berth_store::{LedgerFile, RotatingFile, SandboxFolder};
+use bytes::Bytes;
+use tokio::sync::broadcast;
+use tracing::{debug, error, info, warn};
+
+use crate::rules::Effect;
+
+/// Each of the event log's two files.
+const EVENT_LOG_LIMIT: u64 = 4 << 20;
+/// Events that a follower may be behind.
+const FOLLOWER_LAG: usize = 4096;
+
+#[derive(Debug)]
+pub struct Journal {
+    /// It is stored with each change of state.
+    pub status: Status,
+    folder: SandboxFolder,
+    events: RotatingFile,
+    ledger: LedgerFile,
+    followers: Option<broadcast::Sender<Bytes>>,
+}
+
+impl Journal {
+    /// Stores `status`, which must work: clients learn the generation from it.
+    pub fn open(folder: SandboxFolder, status: Status) -> Result<Self> {
+        let previous = folder.written_status()?;
+        folder.write_status(&status)?;
+        let events = RotatingFile::open(folder.event_log(), EVENT_LOG_LIMIT)?;
+        let ledger = LedgerFile::open(folder.ledger())?;
+        let mut journal = Self { status, folder, events, ledger, followers: None };
+        if !previous.state.has_ended() {
+            warn!(generation = previous.generation, "the last keeper died");
+            let reason = Some(Status::KEEPER_DIED.into());
+            journal.log(Happening::Sandbox { generation: previous.generation, state: State::Crashed, reason });
+        }
+        Ok(journal)
+    }
+
+    pub fn apply(&mut self, effect: Effect, ledger: &Ledger) {
+        match effect {
+            Effect::StateChanged { state, reason } => self.set_state(state, reason),
+            Effect::ChannelOpened(channel) => {
+                debug!(id = channel.id, kind = ?channel.kind, "a channel opened");
+                self.log(Happening::ChannelOpened(channel));
+            }
+            Effect::ChannelClosed(mut channel) => {
+                debug!(id = channel.id, reason = ?channel.reason, by = ?channel.closed_by, "a channel closed");
+                channel.closed_at = Some(text::timestamp(SystemTime::now()));
+                self.log(Happening::ChannelClosed(channel));
+            }
+            Effect::ProcessEnded(record) => {
+                debug!(id = %record.id, fate = ?record.fate, "a process ended");
+                if let Err(error) = self.store_process(&record, ledger) {
+                    warn!(%error, id = %record.id, "cannot store a process's status");
+                }
+                self.log(Happening::ProcessEnded((&record).into()));
+            }
+            Effect::LedgerShrank => {
+                if let Err(error) = self.ledger.rewrite(ledger) {
+                    warn!(%error, "cannot store the ledger, so a start that failed may later count as lost");
+                }
+            }
+        }
+    }
+
+    pub fn store_process(&mut self, record: &Record, ledger: &Ledger) -> Result {
+        self.ledger.store(record, ledger)
+    }
+
+    /// The stored lines of the event log, and a receiver for each that follows them.
+    pub fn follow(&mut self) -> Result<(Bytes, broadcast::Receiver<Bytes>)> {
+        let stored = RotatingFile::read(&self.folder.event_log())?;
+        let followers = self.followers.get_or_insert_with(|| broadcast::Sender::new(FOLLOWER_LAG));
+        Ok((stored.into(), followers.subscribe()))
+    }
+
+    fn set_state(&mut self, state: State, reason: Option<String>) {
+        let generation = self.status.generation;
+        if state == State::Crashed {
+            error!(generation, reason, "the sandbox has crashed");
+        } else {
+            info!(generation, reason, "the sandbox is {state}");
+        }
+        let stored = self.status.clone();
+        self.status = match reason.clone() {
+            Some(reason) if state.has_ended() => stored.clone().ended(state, reason),
+            reason => Status { state, reason, ..stored.clone() },
+        };
+        if self.status != stored
+            && let Err(error) = self.folder.write_status(&self.status)
+        {
+            warn!(%error, "cannot store the sandbox's state");
+        }
+        self.log(Happening::Sandbox { generation, state, reason });
+    }
+
+    fn log(&mut self, what: Happening) {
+        let line = match event::encode(Event { time: text::timestamp(SystemTime::now()), what }) {
+            Ok(line) => line,
+            Err(error) => return warn!(%error, "cannot encode an event"),
+        };
+        if let Err(error) = self.events.append(&line) {
+            warn!(%error, "cannot store an event");
+        }
+        // Sending fails only once the last follower has left.
+        if self.followers.as_ref().is_some_and(|followers| followers.send(line.into()).is_err()) {
+            self.followers = None;
+        }
+    }
+}

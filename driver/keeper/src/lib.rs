@@ -1,0 +1,29 @@
+//! The keeper: one process for one generation of one sandbox. It alone changes the sandbox's state.
+//!
+//! [`rules`] decides, with no I/O and no clock. The rest are thin tasks on one thread, which tell the rules what has
+//! happened and do what those ask. `run` starts the tasks and ends the generation.
+
+mod agent;
+mod boot;
+mod calls;
+mod daemon;
+pub mod egress;
+mod exec;
+mod guest;
+mod heartbeat;
+mod journal;
+mod log;
+mod machine;
+mod notices;
+mod ports;
+mod relay;
+pub mod rules;
+mod run;
+mod shared;
+mod signals;
+mod standby;
+mod steps;
+
+pub use daemon::main;
+pub use machine::vmm::{machine_error, open_snapshot};
+pub use standby::Standby;

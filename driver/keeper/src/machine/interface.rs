@@ -1,0 +1,47 @@
+//! What the keeper's tasks need of a machine, whichever engine it has.
+
+use std::io;
+
+use berth_model::{MachineCounters, Result};
+use berth_protocol::Request;
+use berth_runtime::link::Link;
+use berth_store::SavedMachine;
+
+/// Why a machine has ended by itself.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Death {
+    /// What the console says of a panic, or of the agent's failure.
+    #[error("the guest failed: {0}")]
+    GuestFailed(String),
+    #[error("the guest reset itself")]
+    GuestReset,
+    #[error("the guest halted")]
+    GuestHalted,
+    /// A process of the machine gave up, exited or was killed.
+    #[error("{0}")]
+    Host(String),
+}
+
+pub trait Machine: Send + Sync + 'static {
+    /// Opens a channel to the agent. An error means that the request never left.
+    fn open(&self, request: &Request) -> impl Future<Output = io::Result<Link>> + Send;
+
+    fn set_paused(&self, paused: bool) -> impl Future<Output = Result> + Send;
+
+    /// Writes the state and the memory. The machine must be paused.
+    fn save(&self, to: &SavedMachine) -> impl Future<Output = Result> + Send;
+
+    /// Any answer also shows that the machine lived when it was asked.
+    fn counters(&self) -> impl Future<Output = Result<MachineCounters>> + Send;
+
+    /// One caller must be awaiting this for as long as the others are used: they make progress through it.
+    fn death(&self) -> impl Future<Output = Death> + Send;
+
+    /// Returns once nothing of the machine runs or has the disk.
+    fn destroy(&self);
+
+    fn vmm_pid(&self) -> Option<i32>;
+
+    /// The console's last lines, with nothing in them that a terminal would obey.
+    fn console_tail(&self) -> Vec<String>;
+}

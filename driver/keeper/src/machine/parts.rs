@@ -1,0 +1,65 @@
+//! The processes of a machine, which are the keeper's children.
+
+use std::fmt;
+
+use berth_vmm::{Part, Role};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
+use tracing::warn;
+
+#[derive(Debug, Clone, Copy)]
+pub struct PartExit {
+    pub role: Role,
+    pub pid: Pid,
+    pub status: WaitStatus,
+}
+
+impl fmt::Display for PartExit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.role {
+            Role::Vmm => "the vmm",
+            Role::Emulator => "QEMU",
+            Role::FileServer => "a file server",
+        };
+        match self.status {
+            WaitStatus::Exited(_, code) => write!(f, "{name} exited with status {code}"),
+            WaitStatus::Signaled(_, signal, _) => write!(f, "{name} was killed by {signal}"),
+            _ => write!(f, "{name} has ended"),
+        }
+    }
+}
+
+/// Those that have not been reaped. Dropping it kills them.
+#[derive(Debug)]
+pub struct Parts(pub Vec<Part>);
+
+impl Parts {
+    pub fn pid(&self, role: Role) -> Option<Pid> {
+        self.0.iter().find(|part| part.role == role).map(|part| part.pid)
+    }
+
+    /// Kills and reaps them all. One that had begun to exit keeps its own status.
+    pub fn destroy(&mut self) -> Vec<PartExit> {
+        let parts = std::mem::take(&mut self.0);
+        for part in &parts {
+            if let Err(error) = kill(part.pid, Signal::SIGKILL) {
+                warn!(%error, ?part, "cannot kill a part of the machine");
+            }
+        }
+        let mut exits = Vec::new();
+        for Part { role, pid } in parts {
+            match waitpid(pid, None) {
+                Ok(status) => exits.push(PartExit { role, pid, status }),
+                Err(error) => warn!(%error, ?role, "cannot reap a part of the machine"),
+            }
+        }
+        exits
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}

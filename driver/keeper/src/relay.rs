@@ -1,0 +1,176 @@
+//! Carries a channel's frames between its client and the guest.
+
+use std::time::Duration;
+
+use berth_model::{Close, CloseReason, Refusal, Side};
+use berth_protocol::{Frame, Message, Request};
+use berth_runtime::fd::Fd;
+use berth_runtime::link::{FrameReader, FrameWriter, Link, LinkError};
+use berth_runtime::relay::{End, abort, close_cleanly, relay, unless_hung_up};
+use tracing::debug;
+
+use crate::guest::{Guest, OpenError, Opened, in_time};
+use crate::machine::Machine;
+use crate::rules::{ChannelId, Need, NewChannel};
+use crate::shared::OpenChannel;
+
+/// How long a client that no longer reads has to show that it said why it left.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Serves a channel whose client speaks frames: SSH, a copy, or a library's TCP connection.
+pub async fn serve_frames<M: Machine>(
+    guest: &Guest<M>,
+    client: &mut Link,
+    new: NewChannel,
+    request: impl FnOnce(ChannelId) -> Request,
+) -> Result<(), Refusal> {
+    guest.shared.admit(Need::Working).await?;
+    let channel = guest.shared.open_channel(new)?;
+    let opened = in_time(client.reader.socket(), guest.open(&request(channel.id))).await;
+    carry(guest, &channel, client, opened.unwrap_or_else(|close| Err(OpenError::Lost(close)))).await
+}
+
+/// Passes frames both ways until the channel closes, or tells the client why it never opened.
+pub async fn carry<M: Machine>(
+    guest: &Guest<M>,
+    channel: &OpenChannel,
+    client: &mut Link,
+    opened: Result<Opened, OpenError>,
+) -> Result<(), Refusal> {
+    let Opened { mut link, first } = match opened {
+        Ok(opened) => opened,
+        Err(OpenError::NotSent(refusal)) => {
+            channel.refuse(&refusal);
+            return Err(refusal);
+        }
+        Err(OpenError::Lost(close)) => {
+            client.writer.send_now(channel.close(close));
+            return Ok(());
+        }
+    };
+    let mut to_client = ToClient { channel, client: &mut client.writer, close_sent: false };
+    let close = tokio::select! {
+        biased;
+        close = to_guest(channel, &mut client.reader, &mut link.writer) => close,
+        close = to_client.run(first, &mut link.reader) => close,
+    };
+    let close_sent = to_client.close_sent;
+    let close = channel.close(guest.explain(close).await);
+    if close.by == Side::Client {
+        link.writer.send_now(close.clone());
+    }
+    if !close_sent && close.reason != CloseReason::Finished {
+        client.writer.send_now(close);
+    }
+    // What was accepted is still due, to a client that only broke off its own direction too.
+    if let Err(error) = client.writer.flush().await {
+        debug!(%error, "a client left before the end of its channel");
+    }
+    Ok(())
+}
+
+struct ToClient<'a> {
+    channel: &'a OpenChannel,
+    client: &'a mut FrameWriter,
+    /// The frame that ends the channel is queued for the client, which so needs no other.
+    close_sent: bool,
+}
+
+impl ToClient<'_> {
+    async fn run(&mut self, first: Frame, guest: &mut FrameReader) -> Close {
+        let mut frame = first;
+        loop {
+            let close = match self.queue(frame) {
+                Ok(close) => close,
+                Err(violation) => return violation,
+            };
+            self.close_sent = close.is_some();
+            // Frames that arrived together leave together.
+            if (close.is_some() || !guest.has_frame())
+                && let Err(error) = self.client.flush().await
+            {
+                // A client that has gone may have said why first, and the other direction reads that.
+                tokio::time::sleep(CLOSE_TIMEOUT).await;
+                return LinkError::from(error).blame(Side::Client);
+            }
+            if let Some(close) = close {
+                return close;
+            }
+            frame = match guest.next().await {
+                Ok(frame) => frame,
+                Err(error) => return error.blame(Side::Guest),
+            };
+        }
+    }
+
+    /// Returns the reason if the frame ends the channel.
+    fn queue(&mut self, mut frame: Frame) -> Result<Option<Close>, Close> {
+        let close = self.channel.note(Side::Guest, &frame)?;
+        // The guest does not get to blame the host.
+        if let (Frame::Close(claimed), Some(close)) = (&mut frame, &close) {
+            claimed.by = close.by;
+        }
+        self.client.queue(frame).map_err(|error| Close::violation(Side::Guest, error))?;
+        Ok(close)
+    }
+}
+
+async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut FrameWriter) -> Close {
+    let vanished = Close::new(CloseReason::Disconnected, Side::Client);
+    loop {
+        let frame = match client.next().await {
+            Ok(frame) => frame,
+            // It has only stopped talking, and may still be listening.
+            Err(LinkError::Ended) => {
+                client.socket().hung_up().await;
+                return vanished;
+            }
+            Err(error) => return error.blame(Side::Client),
+        };
+        let close = match channel.note(Side::Client, &frame) {
+            Ok(Some(close)) if matches!(frame, Frame::Close(_)) => return close,
+            Ok(close) => close,
+            Err(violation) => return violation,
+        };
+        match unless_hung_up(client.socket(), guest.send(frame)).await {
+            None => return vanished,
+            // What the guest sent before tells why, and the other direction reads that.
+            Some(Err(error)) => debug!(%error, "the guest takes no more"),
+            Some(Ok(())) => {}
+        }
+        if let Some(close) = close {
+            return close;
+        }
+    }
+}
+
+/// Serves a channel whose host end is a TCP socket, and returns why it closed.
+///
+/// Until the guest has ended its direction, closing that socket resets it. So a cut stream never looks whole, even if
+/// the keeper is killed.
+pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: OpenChannel, socket: Fd, request: Request) -> Close {
+    abort(&socket);
+    let close = tokio::select! {
+        biased;
+        close = guest.shared.finished() => close,
+        close = relay_tcp(guest, &channel, &socket, &request) => close,
+    };
+    channel.close(close)
+}
+
+async fn relay_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, socket: &Fd, request: &Request) -> Close {
+    let Opened { mut link, first } = match in_time(socket, guest.open(request)).await {
+        Ok(Ok(opened)) => opened,
+        Ok(Err(OpenError::NotSent(refusal))) => return Close::new(CloseReason::Refused, Side::Host).because(refusal),
+        Ok(Err(OpenError::Lost(close))) | Err(close) => return close,
+    };
+    if let Ok(Some(close)) | Err(close) = channel.note(Side::Guest, &first) {
+        return close;
+    }
+    let observe = |from, frame: &Frame| {
+        if channel.note(from, frame).is_ok() && matches!(frame, Frame::Message(Message::OutputEnd(_))) {
+            close_cleanly(socket);
+        }
+    };
+    guest.explain(relay(socket.clone(), &mut link, End::Client, observe).await).await
+}

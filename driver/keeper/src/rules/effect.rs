@@ -1,0 +1,19 @@
+//! What the rules want stored.
+
+use berth_model::ledger::Record;
+use berth_model::{ChannelInfo, State};
+
+/// Each is to be carried out, in order, before anything else is done or said.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    StateChanged {
+        state: State,
+        reason: Option<String>,
+    },
+    ChannelOpened(ChannelInfo),
+    /// It lacks only the time of closing.
+    ChannelClosed(ChannelInfo),
+    ProcessEnded(Record),
+    /// A record has left the ledger, so the whole is to be stored anew.
+    LedgerShrank,
+}

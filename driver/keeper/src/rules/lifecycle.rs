@@ -1,0 +1,406 @@
+//! A generation from start to end.
+//!
+//! ```text
+//! starting ─► running ⇄ unresponsive
+//!    │           ⇅ paused
+//!    │           └─► stopping ─► stopped
+//!    └─── from any of these ───► crashed
+//! ```
+//!
+//! Pauses, resumes, snapshots and the stop take turns. Each is a job of [`Step`]s, which are handed out one at a time.
+
+use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_model::{Code, Name, Refusal, State};
+
+use super::effect::Effect;
+use super::outcome::Outcome;
+
+/// What a request needs of the sandbox.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// It has booted, and has not ended.
+    Booted,
+    /// Nor is it stopping.
+    Staying,
+    /// Nor is it paused, so the guest can start something.
+    Working,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Operation {
+    Pause,
+    Resume,
+    /// Saves the sandbox into this folder.
+    Snapshot(PathBuf),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RequestId(u64);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StopRequest {
+    /// How long the processes get to end by themselves.
+    pub grace: Duration,
+    pub why: String,
+}
+
+/// One thing for the machine or the guest to do. Its result goes to `step_done`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    PauseMachine,
+    ResumeMachine,
+    /// Frozen processes stay so in a copy until that has fresh entropy, its name and the time.
+    FreezeProcesses,
+    ThawProcesses,
+    /// Stores the ledger, and then the machine, so that the ledger knows of no exit that the copy has not seen.
+    Save(PathBuf),
+    /// Sees whether a silent guest still lives.
+    Probe {
+        grace: Duration,
+    },
+    /// Ends the processes, and flushes the disk.
+    ShutDown {
+        grace: Duration,
+    },
+    /// Gives clients time to read the rest of their output. It is cut short once they have.
+    Drain,
+}
+
+#[derive(Debug)]
+enum Purpose {
+    Request(RequestId, Operation),
+    Stop(StopRequest),
+}
+
+#[derive(Debug)]
+struct Job {
+    purpose: Purpose,
+    step: Step,
+    handed_out: bool,
+    /// The first failure of its steps.
+    failure: Option<Refusal>,
+}
+
+impl Job {
+    fn step_after_this(&self) -> Option<Step> {
+        let fine = self.failure.is_none();
+        match &self.purpose {
+            // Whatever fails, the sandbox goes on.
+            Purpose::Request(_, Operation::Snapshot(folder)) => match self.step {
+                Step::FreezeProcesses if fine => Some(Step::PauseMachine),
+                Step::PauseMachine if fine => Some(Step::Save(folder.clone())),
+                Step::FreezeProcesses | Step::PauseMachine | Step::Save(_) => Some(Step::ResumeMachine),
+                Step::ResumeMachine => Some(Step::ThawProcesses),
+                _ => None,
+            },
+            Purpose::Stop(stop) if fine => match self.step {
+                Step::ResumeMachine | Step::Probe { .. } => Some(Step::ShutDown { grace: stop.grace }),
+                Step::ShutDown { .. } => Some(Step::Drain),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Lifecycle {
+    name: Name,
+    state: State,
+    job: Option<Job>,
+    queue: VecDeque<(RequestId, Operation)>,
+    stop: Option<StopRequest>,
+    replies: HashMap<RequestId, Result<(), Refusal>>,
+    requests: u64,
+    outcome: Option<Outcome>,
+    pub effects: Vec<Effect>,
+}
+
+impl Lifecycle {
+    pub fn new(name: Name) -> Self {
+        Self {
+            name,
+            state: State::Starting,
+            job: None,
+            queue: VecDeque::new(),
+            stop: None,
+            replies: HashMap::new(),
+            requests: 0,
+            outcome: None,
+            effects: vec![Effect::StateChanged { state: State::Starting, reason: None }],
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// Once this is set, the machine is to be destroyed, and then [`Lifecycle::finish`] called.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_ref()
+    }
+
+    /// `None` while the request has to wait.
+    pub fn admit(&self, need: Need) -> Option<Result<(), Refusal>> {
+        let name = &self.name;
+        if let Some(outcome) = &self.outcome {
+            // Whoever is refused must find the stored state ended too.
+            return self.state.has_ended().then(|| Err(outcome.refusal()));
+        }
+        match (self.state, need) {
+            (State::Starting, _) => None,
+            (State::Paused, Need::Working) => {
+                Some(Err(Refusal::new(Code::Paused, format!("sandbox {name} is paused; run `berth resume {name}`"))))
+            }
+            (State::Stopping, Need::Staying | Need::Working) => Some(Err(self.refusal_while_stopping())),
+            _ => Some(Ok(())),
+        }
+    }
+
+    fn refusal_while_stopping(&self) -> Refusal {
+        Refusal::new(Code::Stopping, format!("sandbox {0} is stopping; run `berth start {0}`", self.name))
+    }
+
+    pub fn booted(&mut self) {
+        if self.state == State::Starting && self.outcome.is_none() {
+            self.set_state(State::Running, None);
+            self.begin_next_job();
+        }
+    }
+
+    pub fn heartbeat_missed(&mut self) {
+        // A guest that stands still for its snapshot is not at fault.
+        if self.state == State::Running && self.job.is_none() {
+            self.set_state(State::Unresponsive, Some("the guest missed a heartbeat".into()));
+        }
+    }
+
+    pub fn heartbeat_answered(&mut self) {
+        if self.state == State::Unresponsive {
+            self.set_state(State::Running, None);
+        }
+    }
+
+    pub fn request(&mut self, operation: Operation) -> RequestId {
+        self.requests += 1;
+        let id = RequestId(self.requests);
+        self.queue.push_back((id, operation));
+        self.begin_next_job();
+        id
+    }
+
+    pub fn take_reply(&mut self, id: RequestId) -> Option<Result<(), Refusal>> {
+        self.replies.remove(&id)
+    }
+
+    /// The first request stands. It waits for the job in hand, and goes before those in the queue.
+    pub fn request_stop(&mut self, stop: StopRequest) {
+        if self.state == State::Starting {
+            return self.end(Outcome::stopped(stop.why));
+        }
+        if self.stop.is_none() {
+            self.stop = Some(stop);
+            self.begin_next_job();
+        }
+    }
+
+    /// Ends the generation at once, and cuts any job short. The first outcome stands.
+    pub fn end(&mut self, outcome: Outcome) {
+        self.outcome.get_or_insert(outcome);
+    }
+
+    /// The machine is gone.
+    pub fn finish(&mut self, outcome: &Outcome) {
+        if let Some(Job { purpose: Purpose::Request(id, _), .. }) = self.job.take() {
+            self.replies.insert(id, Err(outcome.refusal()));
+        }
+        self.set_state(outcome.state(), Some(outcome.close().detail));
+        self.begin_next_job();
+    }
+
+    pub fn next_step(&mut self) -> Option<Step> {
+        let job = self.job.as_mut()?;
+        if job.handed_out || self.outcome.is_some() {
+            return None;
+        }
+        job.handed_out = true;
+        Some(job.step.clone())
+    }
+
+    pub fn step_done(&mut self, result: Result<(), Refusal>) {
+        let Some(mut job) = self.job.take_if(|_| self.outcome.is_none()) else { return };
+        // The processes thaw when the guest next reads its link, whether or not it has answered in time.
+        if job.failure.is_none() && job.step != Step::ThawProcesses {
+            job.failure = result.err();
+        }
+        match job.step_after_this() {
+            Some(step) => self.job = Some(Job { step, handed_out: false, ..job }),
+            None => self.complete(job),
+        }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.step == Step::Drain)
+    }
+
+    fn complete(&mut self, job: Job) {
+        match (job.purpose, job.failure) {
+            (Purpose::Stop(stop), None) => self.end(Outcome::stopped(stop.why)),
+            (Purpose::Stop(StopRequest { why, .. }), Some(_)) => {
+                self.end(Outcome::stopped(format!("{why}; the guest did not answer, so its disk was not flushed")));
+            }
+            (Purpose::Request(id, _), Some(refusal)) => {
+                self.replies.insert(id, Err(refusal));
+            }
+            (Purpose::Request(id, operation), None) => {
+                match operation {
+                    Operation::Pause => self.set_state(State::Paused, None),
+                    Operation::Resume => self.set_state(State::Running, None),
+                    Operation::Snapshot(_) => {}
+                }
+                self.replies.insert(id, Ok(()));
+            }
+        }
+        self.begin_next_job();
+    }
+
+    fn begin_next_job(&mut self) {
+        if self.job.is_none()
+            && self.outcome.is_none()
+            && let Some(stop) = self.stop.clone()
+        {
+            self.begin_stop(stop);
+        }
+        // Nothing comes after a stop, so the queue need not wait for it.
+        while self.job.is_none() || self.state == State::Stopping {
+            let Some((_, operation)) = self.queue.front() else { return };
+            let need = if matches!(operation, Operation::Snapshot(_)) { Need::Working } else { Need::Staying };
+            let Some(admission) = self.admit(need) else { return };
+            let Some((id, operation)) = self.queue.pop_front() else { return };
+            match admission.map(|()| self.first_step(&operation)) {
+                Ok(Some(step)) => self.begin(Purpose::Request(id, operation), step),
+                done_or_refused => {
+                    self.replies.insert(id, done_or_refused.map(drop));
+                }
+            }
+        }
+    }
+
+    /// `None` if the sandbox is as the operation would leave it.
+    fn first_step(&self, operation: &Operation) -> Option<Step> {
+        match (operation, self.state == State::Paused) {
+            (Operation::Pause, false) => Some(Step::PauseMachine),
+            (Operation::Resume, true) => Some(Step::ResumeMachine),
+            (Operation::Pause, true) | (Operation::Resume, false) => None,
+            (Operation::Snapshot(_), _) => Some(Step::FreezeProcesses),
+        }
+    }
+
+    fn begin_stop(&mut self, stop: StopRequest) {
+        let step = match self.state {
+            State::Paused => Step::ResumeMachine,
+            State::Unresponsive => Step::Probe { grace: stop.grace },
+            _ => Step::ShutDown { grace: stop.grace },
+        };
+        self.set_state(State::Stopping, Some(stop.why.clone()));
+        self.begin(Purpose::Stop(stop), step);
+    }
+
+    fn begin(&mut self, purpose: Purpose, step: Step) {
+        self.job = Some(Job { purpose, step, handed_out: false, failure: None });
+    }
+
+    fn set_state(&mut self, state: State, reason: Option<String>) {
+        self.state = state;
+        self.effects.push(Effect::StateChanged { state, reason });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GRACE: Duration = Duration::from_secs(1);
+
+    fn running() -> Lifecycle {
+        let mut lifecycle = Lifecycle::new("s".parse().unwrap());
+        lifecycle.booted();
+        lifecycle
+    }
+
+    fn stop(why: &str) -> StopRequest {
+        StopRequest { grace: GRACE, why: why.into() }
+    }
+
+    /// Does every step that is due, and fails the one given.
+    fn work(lifecycle: &mut Lifecycle, failing: Option<Step>) -> Vec<Step> {
+        let mut done = Vec::new();
+        while let Some(step) = lifecycle.next_step() {
+            let fails = failing.as_ref() == Some(&step);
+            lifecycle.step_done(if fails { Err(Refusal::new(Code::NoSpace, "full")) } else { Ok(()) });
+            done.push(step);
+        }
+        done
+    }
+
+    #[test]
+    fn a_failed_snapshot_leaves_the_sandbox_running() {
+        let mut lifecycle = running();
+        let request = lifecycle.request(Operation::Snapshot("to".into()));
+        let save = Step::Save("to".into());
+        assert_eq!(
+            work(&mut lifecycle, Some(save.clone())),
+            [Step::FreezeProcesses, Step::PauseMachine, save, Step::ResumeMachine, Step::ThawProcesses]
+        );
+        assert_eq!(lifecycle.take_reply(request).unwrap().unwrap_err().code(), Code::NoSpace);
+        assert_eq!(lifecycle.state(), State::Running);
+    }
+
+    #[test]
+    fn a_stop_waits_for_the_job_in_hand_and_refuses_the_queue() {
+        let mut lifecycle = running();
+        let pause = lifecycle.request(Operation::Pause);
+        let resume = lifecycle.request(Operation::Resume);
+        lifecycle.request_stop(stop("first"));
+        lifecycle.request_stop(stop("second"));
+        assert_eq!(
+            work(&mut lifecycle, None),
+            [Step::PauseMachine, Step::ResumeMachine, Step::ShutDown { grace: GRACE }, Step::Drain]
+        );
+        assert_eq!(lifecycle.take_reply(pause), Some(Ok(())));
+        assert_eq!(lifecycle.take_reply(resume).unwrap().unwrap_err().code(), Code::Stopping);
+        assert_eq!(lifecycle.outcome(), Some(&Outcome::stopped("first")));
+    }
+
+    #[test]
+    fn a_stop_that_the_guest_does_not_answer_says_so() {
+        let mut lifecycle = running();
+        lifecycle.heartbeat_missed();
+        lifecycle.request_stop(stop("asked"));
+        assert_eq!(work(&mut lifecycle, Some(Step::Probe { grace: GRACE })), [Step::Probe { grace: GRACE }]);
+        assert!(lifecycle.outcome().unwrap().close().detail.ends_with("its disk was not flushed"));
+    }
+
+    #[test]
+    fn a_guest_that_is_being_saved_misses_no_heartbeat() {
+        let mut lifecycle = running();
+        lifecycle.request(Operation::Snapshot("to".into()));
+        lifecycle.heartbeat_missed();
+        assert_eq!(lifecycle.state(), State::Running);
+    }
+
+    #[test]
+    fn requests_wait_out_the_boot_and_hear_why_it_failed() {
+        let mut lifecycle = Lifecycle::new("s".parse().unwrap());
+        let pause = lifecycle.request(Operation::Pause);
+        let outcome = Outcome::crashed(Code::BootFailed, "no kernel");
+        lifecycle.end(outcome.clone());
+        assert_eq!((lifecycle.admit(Need::Booted), lifecycle.take_reply(pause)), (None, None));
+        lifecycle.finish(&outcome);
+        assert_eq!(lifecycle.admit(Need::Booted), Some(Err(Refusal::new(Code::BootFailed, "no kernel"))));
+        assert_eq!(lifecycle.take_reply(pause), lifecycle.admit(Need::Booted));
+    }
+}

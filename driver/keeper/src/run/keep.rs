@@ -1,0 +1,182 @@
+//! What a keeper does before it has a runtime, and what it leaves behind.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use berth_model::call::Boot;
+use berth_model::{Error, Protocol, Refusal, Result, Spec, State, Status, at};
+use berth_protocol::{Frame, Message};
+use berth_store::files::{self, Wait};
+use berth_store::{Home, LedgerFile, SandboxFolder};
+use nix::sys::resource::{Resource, getrlimit};
+use tracing::{error, info, warn};
+
+use super::tasks::{Clients, Tasks};
+use crate::boot::Launcher;
+use crate::journal::Journal;
+use crate::log::Log;
+use crate::ports;
+use crate::rules::{ChannelLimits, Config, Generation, Outcome};
+use crate::shared::Shared;
+
+/// Looking for events this often keeps a short exec from waiting behind a bulk stream.
+const TASKS_PER_POLL: u32 = 7;
+
+/// A sandbox that this process has taken over.
+struct Sandbox {
+    folder: SandboxFolder,
+    spec: Spec,
+    shared: Shared,
+    log: &'static Log,
+    /// The lock that marks this process as the keeper.
+    _alive: File,
+}
+
+/// Runs a keeper. `boot` is a [`Boot`] as JSON, `folder_lock` is held, and `launcher` leads to the first client.
+///
+/// # Safety
+///
+/// It forks, so the process must have one thread.
+pub unsafe fn keep(boot: &str, folder_lock: File, launcher: OwnedFd) -> ExitCode {
+    let boot: Boot = match serde_json::from_str(boot) {
+        Ok(boot) => boot,
+        Err(error) => return refuse(launcher, &Protocol::default(), io::Error::from(error).into()),
+    };
+    // SAFETY: our caller promises one thread.
+    match unsafe { keep_sandbox(&boot, folder_lock, &launcher) } {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => refuse(launcher, &boot.protocol, error),
+    }
+}
+
+/// Tells the launcher of a failure that no task was there to tell.
+fn refuse(launcher: OwnedFd, protocol: &Protocol, error: Error) -> ExitCode {
+    let message = Message::Refused(Refusal::from(error)).for_version(protocol.agree().version);
+    let sent = Frame::from(message)
+        .encode()
+        .map_err(io::Error::other)
+        .and_then(|(header, payload)| File::from(launcher).write_all(&[&header[..], &payload].concat()));
+    if let Err(error) = sent {
+        warn!(%error, "cannot tell the launcher why the sandbox did not start");
+    }
+    ExitCode::FAILURE
+}
+
+/// # Safety
+///
+/// As for [`keep`].
+unsafe fn keep_sandbox(boot: &Boot, folder_lock: File, launcher: &OwnedFd) -> Result {
+    let began = Instant::now();
+    let folder = Home::new(boot.home.clone()).sandbox(&boot.name);
+    let (sandbox, listener) = match Sandbox::take_over(folder.clone(), boot) {
+        Ok(taken) => taken,
+        Err(error) => {
+            error!(%error, "cannot take the sandbox over");
+            if boot.new {
+                erase(&folder);
+            }
+            return Err(error);
+        }
+    };
+    // The launcher may not have closed its copy yet.
+    folder_lock.unlock()?;
+    drop(folder_lock);
+    // SAFETY: our caller promises one thread.
+    unsafe { sandbox.run(boot, listener, launcher, began) }.inspect_err(|error| {
+        sandbox.shared.end(Outcome::crashed(error.code(), error));
+        sandbox.conclude(boot);
+    })
+}
+
+fn erase(folder: &SandboxFolder) {
+    if let Err(error) = folder.erase() {
+        warn!(%error, "cannot remove the sandbox; `berth rm` or `berth prune` will");
+    }
+}
+
+impl Sandbox {
+    fn take_over(folder: SandboxFolder, boot: &Boot) -> Result<(Self, UnixListener)> {
+        let spec = folder.spec()?;
+        let alive = folder.become_keeper()?;
+        let log = Log::start(&folder, spec.options.log_level.unwrap_or(boot.log_level))?;
+        info!(pid = std::process::id(), version = env!("CARGO_PKG_VERSION"), engine = %boot.engine, "a keeper has started");
+        folder.remove_keeper_socket()?;
+        let listener = UnixListener::bind(folder.keeper_socket()?).map_err(at(folder.path()))?;
+        let config = Config {
+            name: spec.name.clone(),
+            generation: boot.generation,
+            engine: boot.engine,
+            has_main: spec.options.main.is_some(),
+            has_shares: !spec.options.volumes.is_empty(),
+            auto_remove: spec.options.auto_remove,
+            limits: ChannelLimits::for_descriptors(getrlimit(Resource::RLIMIT_NOFILE)?.0),
+        };
+        let rules = Generation::new(config, LedgerFile::load(&folder.ledger())?);
+        let status = Status {
+            state: State::Starting,
+            generation: boot.generation,
+            engine: Some(boot.engine),
+            keeper_pid: Some(std::process::id() as i32),
+            protocol: Protocol::current(),
+            ..Status::default()
+        };
+        let shared = Shared::new(rules, Journal::open(folder.clone(), status)?);
+        Ok((Self { folder, spec, shared, log, _alive: alive }, listener))
+    }
+
+    /// It fails only before the tasks have begun. After that, they tell each client how the generation ended.
+    ///
+    /// # Safety
+    ///
+    /// As for [`keep`].
+    unsafe fn run(&self, boot: &Boot, listener: UnixListener, launcher: &OwnedFd, began: Instant) -> Result {
+        let ports =
+            self.spec.options.ports.iter().map(|port| ports::Listener::bind(*port)).collect::<Result<Vec<_>>>()?;
+        let templates = Home::new(boot.home.clone()).templates();
+        let machines = Launcher { folder: &self.folder, templates, spec: &self.spec, boot, log: self.log.pipe() };
+        // SAFETY: our caller promises one thread, and there is no runtime yet to have started another.
+        let (launched, origin) = unsafe { machines.launch() }?;
+
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().event_interval(TASKS_PER_POLL).build()?;
+        let result = runtime.block_on(async {
+            let (machine, agent_link) = launched.into_machine(&self.folder)?;
+            let clients = Clients::new(listener, launcher.try_clone()?)?;
+            let tasks = Tasks::new(self.shared.clone(), machine, self.folder.clone(), self.spec.clone(), boot, &origin);
+            tasks.supervise("log", self.log.collect());
+            tasks.supervise("signals", crate::signals::obey(self.shared.clone()));
+            tasks.publish(ports);
+            let connections = tasks.accept(clients);
+            tasks.run(agent_link, origin, began).await;
+            self.conclude(boot);
+            connections.drain().await;
+            Ok(())
+        });
+        runtime.shutdown_background();
+        result
+    }
+
+    /// The machine is gone. Stores the outcome, and removes a sandbox that is not to be kept.
+    fn conclude(&self, boot: &Boot) {
+        if let Err(error) = self.folder.remove_keeper_socket() {
+            warn!(%error, "cannot remove the keeper's socket");
+        }
+        self.log.collect_rest();
+        let never_booted = self.shared.read(Generation::state) == State::Starting;
+        self.shared.finish();
+        let replaced = self.shared.read(|rules| rules.outcome() == Some(&Outcome::Replaced));
+        if replaced || !(self.spec.options.auto_remove || (boot.new && never_booted)) {
+            return;
+        }
+        match self.folder.lock(Wait::No) {
+            Ok(_lock) => erase(&self.folder),
+            // Whoever holds the lock is waiting for this process to end, in order to remove or restart the sandbox.
+            Err(error) if files::is_busy(&error) => {}
+            Err(error) => warn!(%error, "cannot remove the sandbox; `berth rm` or `berth prune` will"),
+        }
+    }
+}

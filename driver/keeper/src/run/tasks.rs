@@ -1,0 +1,180 @@
+//! Starts a generation's tasks, each with what it needs, and waits for the outcome.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use berth_model::call::Boot;
+use berth_model::{Code, Error, Result, Spec, State};
+use berth_protocol::Message;
+use berth_runtime::accept;
+use berth_runtime::fd::Fd;
+use berth_runtime::link::Link;
+use berth_store::SandboxFolder;
+use tokio::sync::mpsc;
+use tracing::debug;
+
+use crate::agent::Agent;
+use crate::boot::{Booting, Origin, boot_failure};
+use crate::calls::Server;
+use crate::egress::Egress;
+use crate::guest::Guest;
+use crate::machine::{Death, Machine};
+use crate::notices::ControlLink;
+use crate::rules::{Generation, Outcome, StopRequest};
+use crate::shared::Shared;
+use crate::steps::Steps;
+use crate::{exec, heartbeat, ports};
+
+/// What clients get to take their last frame, once the generation has ended.
+const LAST_FRAME_TIMEOUT: Duration = Duration::from_millis(500);
+const TETHER_GRACE: Duration = Duration::from_secs(1);
+
+/// Where connections come from.
+pub struct Clients {
+    listener: Fd,
+    /// The connection that the keeper was born with.
+    launcher: Fd,
+}
+
+impl Clients {
+    pub fn new(listener: UnixListener, launcher: OwnedFd) -> io::Result<Self> {
+        Ok(Self { listener: Fd::new(listener)?, launcher: Fd::new(launcher)? })
+    }
+}
+
+/// The connections that are being served. Each holds a sender, so the channel closes when the last has ended.
+pub struct Connections {
+    sender: mpsc::Sender<()>,
+    all_ended: mpsc::Receiver<()>,
+}
+
+impl Connections {
+    pub async fn drain(mut self) {
+        drop(self.sender);
+        if tokio::time::timeout(LAST_FRAME_TIMEOUT, self.all_ended.recv()).await.is_err() {
+            debug!("some clients did not take their last frame");
+        }
+    }
+}
+
+pub struct Tasks<M> {
+    server: Arc<Server<M>>,
+    outbox: mpsc::Receiver<Message>,
+    resolvers: Vec<SocketAddr>,
+}
+
+impl<M: Machine> Tasks<M> {
+    pub fn new(shared: Shared, machine: M, folder: SandboxFolder, spec: Spec, boot: &Boot, origin: &Origin) -> Self {
+        shared.journal(|journal| journal.status.vmm_pid = machine.vmm_pid());
+        let (agent, outbox) = Agent::new();
+        let server = Server {
+            guest: Guest { shared, machine: Arc::new(machine) },
+            agent,
+            folder,
+            spec,
+            generation: boot.generation,
+            from_template: matches!(origin, Origin::Template),
+            boot_time: OnceLock::new(),
+            supervisor: Arc::default(),
+        };
+        Self { server: Arc::new(server), outbox, resolvers: boot.resolvers.clone() }
+    }
+
+    /// Runs a task whose end crashes the sandbox.
+    pub fn supervise(&self, name: &str, task: impl Future<Output = impl Display> + Send + 'static) {
+        self.server.supervisor.watch(name, task);
+    }
+
+    pub fn publish(&self, ports: Vec<ports::Listener>) {
+        let guest = &self.server.guest;
+        for listener in ports {
+            guest.shared.journal(|journal| journal.status.ports.push(listener.port));
+            self.supervise(&format!("port {}", listener.port.guest), listener.serve(guest.clone()));
+        }
+    }
+
+    pub fn accept(&self, Clients { listener, launcher }: Clients) -> Connections {
+        let (sender, all_ended) = mpsc::channel(1);
+        let server = self.server.clone();
+        let weak_sender = sender.downgrade();
+        let serve = move |socket: Fd| {
+            // A connection that comes after the end is dropped.
+            let Some(sender) = weak_sender.upgrade() else { return };
+            let server = server.clone();
+            tokio::spawn(async move {
+                server.serve(socket).await;
+                drop(sender);
+            });
+        };
+        if self.server.spec.options.tethered {
+            tokio::spawn(stop_with_launcher(self.server.guest.shared.clone(), launcher.clone()));
+        }
+        serve(launcher);
+        self.supervise("listener", async move { accept::serve(&listener, serve).await });
+        Connections { sender, all_ended }
+    }
+
+    /// Boots the guest, and returns once the rules have an outcome and the machine is gone.
+    pub async fn run(self, agent_link: Link, origin: Origin, began: Instant) {
+        let server = self.server.clone();
+        let Guest { shared, machine } = &server.guest;
+        let outcome = tokio::select! {
+            biased;
+            outcome = shared.until(|rules| rules.outcome().cloned()) => outcome,
+            death = machine.death() => machine_died(shared, &**machine, death),
+            death = server.supervisor.death() => Outcome::crashed(Code::SystemError, format!("in the keeper, {death}")),
+            Err(error) = self.live(agent_link, origin, began) => crashed(&error),
+        };
+        shared.end(outcome);
+        machine.destroy();
+    }
+
+    async fn live(self, mut agent_link: Link, origin: Origin, began: Instant) -> Result<Infallible> {
+        let Server { guest, agent, folder, spec, supervisor, boot_time, .. } = &*self.server;
+        let Guest { shared, machine } = guest;
+        let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin };
+        booting.greet(&mut agent_link).await?;
+        let egress = Egress::new(guest.clone(), agent.clone(), spec.options.network.clone(), self.resolvers);
+        let control = ControlLink::new(shared.clone(), agent.clone(), egress);
+        supervisor.watch("control", control.serve(agent_link, self.outbox));
+        booting.set_up().await?;
+
+        boot_time.get_or_init(|| began.elapsed());
+        supervisor.watch("heartbeat", heartbeat::run(shared.clone(), agent.clone()));
+        tokio::spawn(exec::record_main(guest.clone(), folder.clone()));
+        shared.update(Generation::booted);
+        let stop_signal = spec.options.stop_signal.unwrap_or(libc::SIGTERM as u8);
+        let steps = Steps {
+            shared: shared.clone(),
+            machine: machine.clone(),
+            agent: agent.clone(),
+            disk: folder.disk(),
+            stop_signal,
+        };
+        Ok(steps.run().await)
+    }
+}
+
+fn crashed(error: &Error) -> Outcome {
+    Outcome::crashed(error.code(), error)
+}
+
+fn machine_died(shared: &Shared, machine: &impl Machine, death: Death) -> Outcome {
+    match death {
+        _ if shared.read(Generation::state) == State::Starting => crashed(&boot_failure(machine, death)),
+        Death::Host(_) => Outcome::crashed(Code::MachineFailed, death),
+        Death::GuestFailed(_) | Death::GuestReset | Death::GuestHalted => Outcome::crashed(Code::GuestFailed, death),
+    }
+}
+
+async fn stop_with_launcher(shared: Shared, launcher: Fd) {
+    launcher.hung_up().await;
+    let stop = StopRequest { grace: TETHER_GRACE, why: "the program that started it is gone".into() };
+    shared.update(|rules| rules.request_stop(stop));
+}

@@ -1,0 +1,78 @@
+//! Acts for the lifecycle: does each step that it asks for, and gives each its time limit.
+
+use std::convert::Infallible;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_model::{Refusal, Result};
+use berth_protocol::Question;
+use berth_store::{LedgerFile, SavedMachine, copy_sparse};
+use tracing::{info, warn};
+
+use crate::agent::Agent;
+use crate::machine::Machine;
+use crate::rules::{Generation, Step};
+use crate::shared::Shared;
+
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Beyond the grace: what a silent guest has to show that it still lives, and what any has to flush its disk.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
+/// What clients get to read the end of their output after a stop.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Steps<M> {
+    pub shared: Shared,
+    pub machine: Arc<M>,
+    pub agent: Agent,
+    pub disk: PathBuf,
+    /// What the main process gets on a stop.
+    pub stop_signal: u8,
+}
+
+impl<M: Machine> Steps<M> {
+    pub async fn run(self) -> Infallible {
+        loop {
+            let step = self.shared.until(Generation::next_step).await;
+            info!(?step);
+            let result = self.perform(&step).await;
+            if let Err(error) = &result {
+                warn!(code = %error.code(), %error, ?step, "a step failed");
+            }
+            self.shared.update(|rules| rules.step_done(result.map_err(Refusal::from)));
+        }
+    }
+
+    async fn perform(&self, step: &Step) -> Result {
+        match step {
+            Step::PauseMachine => self.machine.set_paused(true).await,
+            Step::ResumeMachine => self.machine.set_paused(false).await,
+            Step::FreezeProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(true)).await,
+            Step::ThawProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(false)).await,
+            Step::Save(folder) => self.save(SavedMachine::at(folder)).await,
+            Step::Probe { grace } => self.ask(grace.saturating_add(PROBE_TIMEOUT), Question::Time).await,
+            Step::ShutDown { grace } => {
+                let question = Question::Shutdown { grace: *grace, main_signal: self.stop_signal };
+                self.ask(grace.saturating_add(FLUSH_TIMEOUT), question).await
+            }
+            Step::Drain => {
+                tokio::time::sleep(DRAIN_TIMEOUT).await;
+                Ok(())
+            }
+        }
+    }
+
+    async fn ask(&self, timeout: Duration, question: Question) -> Result {
+        self.agent.ask_within(timeout, question).await?;
+        Ok(())
+    }
+
+    async fn save(&self, to: SavedMachine) -> Result {
+        self.shared.read(|rules| LedgerFile::save(&to.ledger(), rules.ledger()))?;
+        self.machine.save(&to).await?;
+        let disk = self.disk.clone();
+        tokio::task::spawn_blocking(move || copy_sparse(&disk, &to.disk())).await.map_err(io::Error::other)?
+    }
+}

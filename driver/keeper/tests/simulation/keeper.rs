@@ -1,0 +1,119 @@
+//! One generation's other tasks around the real rules: the operator's requests, and the steps that those lead to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use berth_keeper::rules::{ChannelLimits, Config, Generation, Outcome, RequestId, Step, StopRequest};
+use berth_model::ledger::{Fate, Ledger};
+use berth_model::{Code, Engine, Refusal, State};
+use fastrand::Rng;
+
+use crate::audit::Audit;
+use crate::guest::Guest;
+use crate::script::{Checked, check, job_of};
+use crate::session::Session;
+
+pub struct Keeper {
+    pub rules: Generation,
+    /// By connection.
+    pub sessions: BTreeMap<usize, Session>,
+    /// The step that has been handed out and not done yet.
+    pub step: Option<Step>,
+    /// Those that have had no reply yet.
+    pub requests: Vec<RequestId>,
+    /// Whether a stop has been asked for that needs the guest to flush its disk.
+    owes_flush: bool,
+}
+
+impl Keeper {
+    pub fn new(generation: u64, has_main: bool, ledger: Ledger) -> Self {
+        let config = Config {
+            name: "simulated".parse().unwrap(),
+            generation,
+            engine: Engine::Kvm,
+            has_main,
+            has_shares: false,
+            auto_remove: false,
+            limits: ChannelLimits::for_descriptors(1 << 20),
+        };
+        let rules = Generation::new(config, ledger);
+        Self { rules, sessions: BTreeMap::new(), step: None, requests: Vec::new(), owes_flush: false }
+    }
+
+    /// Something that an operator, or bad luck, does to the sandbox.
+    pub fn disturb(&mut self, guest: &Guest, audit: &mut Audit, random: &mut Rng) {
+        match random.u8(..16) {
+            0..3 => self.requests.push(self.rules.request_pause(true)),
+            3..8 => self.requests.push(self.rules.request_pause(false)),
+            8..11 => self.requests.push(self.rules.request_snapshot("snapshot".into()).unwrap()),
+            11..13 => self.rules.heartbeat_missed(),
+            13 => self.rules.heartbeat_answered(),
+            14 => {
+                if guest.frozen {
+                    audit.seen.insert("a stop during a snapshot");
+                }
+                self.owes_flush |= self.rules.state() != State::Starting;
+                self.rules.request_stop(StopRequest { grace: Duration::ZERO, why: "asked".into() });
+            }
+            _ => self.rules.end(Outcome::crashed(Code::MachineFailed, "the machine was killed")),
+        }
+    }
+
+    /// Takes the next step, or does the one in hand. Returns the ledger that was saved, if that step saved the machine.
+    pub fn work(&mut self, guest: &mut Guest, fails: bool) -> Result<Option<Ledger>, &'static str> {
+        let Some(step) = self.step.take() else {
+            self.step = self.rules.next_step();
+            return Ok(None);
+        };
+        // The machine does not fail to pause or resume: it dies instead.
+        if fails && !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::ThawProcesses) {
+            self.rules.step_done(Err(Refusal::new(Code::GuestUnresponsive, "it failed")));
+            return Ok(None);
+        }
+        let saved = self.perform(&step, guest)?;
+        self.rules.step_done(Ok(()));
+        Ok(saved)
+    }
+
+    fn perform(&mut self, step: &Step, guest: &mut Guest) -> Result<Option<Ledger>, &'static str> {
+        let needs_agent = !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::Save(_) | Step::Drain);
+        check(!needs_agent || !guest.paused, "a paused guest was asked a question")?;
+        match step {
+            Step::PauseMachine => guest.paused = true,
+            Step::ResumeMachine => guest.paused = false,
+            Step::FreezeProcesses => guest.frozen = true,
+            Step::ThawProcesses => guest.frozen = false,
+            Step::Save(_) => return self.save(guest).map(Some),
+            Step::ShutDown { .. } => guest.shut_down(),
+            Step::Probe { .. } | Step::Drain => {}
+        }
+        Ok(None)
+    }
+
+    fn save(&self, guest: &Guest) -> Result<Ledger, &'static str> {
+        check(guest.paused && guest.frozen, "a machine was saved while it or its processes ran")?;
+        let records = self.rules.ledger().records();
+        for record in &records {
+            let seen = !matches!(record.fate, Fate::Exited(_)) || guest.jobs[job_of(&record.id)].status.is_some();
+            check(seen, "a snapshot's ledger has an exit that its guest has not seen")?;
+        }
+        Ok(Ledger::load(records.into_iter().cloned()))
+    }
+
+    /// Stores what the rules want stored, and takes their replies.
+    pub fn settle(&mut self, audit: &mut Audit, guest: &Guest) -> Checked {
+        for effect in self.rules.take_effects() {
+            audit.apply(effect, self.rules.ledger(), guest)?;
+        }
+        check(audit.state == Some(self.rules.state()), "the stored state is out of date")?;
+        self.requests.retain(|request| self.rules.take_reply(*request).is_none());
+        let at_rest = self.requests.is_empty() && self.rules.outcome().is_none() && audit.state == Some(State::Running);
+        check(!at_rest || !(guest.paused || guest.frozen), "a sandbox was called running while it stood still")
+    }
+
+    /// A stop that did not flush the disk has to say so.
+    pub fn check_outcome(&self, guest: &Guest) -> Checked {
+        let silent = self.rules.outcome() == Some(&Outcome::stopped("asked"));
+        check(!(silent && self.owes_flush) || guest.flushed, "a stop claimed a flush that did not happen")
+    }
+}

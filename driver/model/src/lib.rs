@@ -1,0 +1,36 @@
+//! berth's plain data and rules, which every other part may use. Nothing here does I/O or reads a clock.
+//!
+//! These types may grow. What is stored has types of its own in `berth-store`, and what the library has released has
+//! its own in `berth`.
+
+pub mod call;
+mod engine;
+mod error;
+mod event;
+mod info;
+pub mod ledger;
+mod log_level;
+mod name;
+mod network;
+mod options;
+mod port;
+mod spec;
+mod status;
+pub mod text;
+
+pub use berth_protocol::{
+    Account, Capability, ChannelKind, ChannelState, Close, CloseReason, Code, ExitStatus, Fixtures, GuestFile,
+    HOST_ALIAS, HOST_ALIAS_ADDRESS, Offsets, Position, ProcessEvent, ProcessId, ProcessSpec, Protocol, Refusal, Side,
+    Stream, View, WindowSize,
+};
+pub use engine::{Engine, EngineChoice, NoKvm};
+pub use error::{Error, Result, at};
+pub use event::{Event, Happening};
+pub use info::{ChannelInfo, MachineCounters, ProcessInfo, ProcessState, SandboxInfo, SnapshotInfo, Stats};
+pub use log_level::LogLevel;
+pub use name::Name;
+pub use network::{Network, Rule, Verdict};
+pub use options::{OnDisconnect, Options, Volume};
+pub use port::Port;
+pub use spec::{Owner, Spec};
+pub use status::{State, Status};

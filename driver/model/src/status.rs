@@ -1,0 +1,59 @@
+//! The part of a sandbox's description that its keeper changes.
+
+use std::fmt;
+
+use berth_protocol::Protocol;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Engine;
+use crate::port::Port;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Starting,
+    Running,
+    Unresponsive,
+    Paused,
+    Stopping,
+    #[default]
+    Stopped,
+    Crashed,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Stopped | Self::Crashed)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub state: State,
+    pub reason: Option<String>,
+    pub generation: u64,
+    pub engine: Option<Engine>,
+    pub keeper_pid: Option<i32>,
+    pub vmm_pid: Option<i32>,
+    /// With the host ports that were picked.
+    pub ports: Vec<Port>,
+    /// The keeper's offer to its clients.
+    #[serde(default)]
+    pub protocol: Protocol,
+}
+
+impl Status {
+    /// The reason for a generation that ended with no word from its keeper.
+    pub const KEEPER_DIED: &str = "the keeper died";
+
+    /// The same generation once it has ended, with no processes and no ports.
+    pub fn ended(self, state: State, reason: String) -> Self {
+        Self { state, reason: Some(reason), keeper_pid: None, vmm_pid: None, ports: Vec::new(), ..self }
+    }
+}

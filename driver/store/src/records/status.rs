@@ -1,0 +1,54 @@
+//! `state.json`.
+
+use std::net::SocketAddr;
+
+use berth_model::{Engine, Port, Protocol, State, Status};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct StatusRecord {
+    state: State,
+    reason: Option<String>,
+    generation: u64,
+    engine: Option<Engine>,
+    keeper_pid: Option<i32>,
+    vmm_pid: Option<i32>,
+    ports: Vec<PortRecord>,
+    /// A keeper of protocol 1 writes none.
+    #[serde(default)]
+    protocol: Protocol,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PortRecord {
+    host: SocketAddr,
+    guest: u16,
+}
+
+impl From<Port> for PortRecord {
+    fn from(Port { host, guest }: Port) -> Self {
+        Self { host, guest }
+    }
+}
+
+impl From<PortRecord> for Port {
+    fn from(PortRecord { host, guest }: PortRecord) -> Self {
+        Self { host, guest }
+    }
+}
+
+impl From<Status> for StatusRecord {
+    fn from(status: Status) -> Self {
+        let Status { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol } = status;
+        let ports = ports.into_iter().map(Into::into).collect();
+        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol }
+    }
+}
+
+impl From<StatusRecord> for Status {
+    fn from(record: StatusRecord) -> Self {
+        let StatusRecord { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol } = record;
+        let ports = ports.into_iter().map(Into::into).collect();
+        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol }
+    }
+}

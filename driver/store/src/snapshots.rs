@@ -1,0 +1,144 @@
+//! Snapshots. Each is a folder with a machine's state and memory, its disks, its ledger and its description.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use berth_model::{Error, Name, Result, SnapshotInfo, at};
+
+use crate::atomic::AtomicWrite;
+use crate::records::snapshot::{SnapshotDescription, SnapshotRecord};
+use crate::staging::Staging;
+use crate::{files, format};
+
+/// The folder of a snapshot or of a boot template.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SavedMachine(PathBuf);
+
+impl SavedMachine {
+    pub fn at(folder: impl Into<PathBuf>) -> Self {
+        Self(folder.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.0.join("state")
+    }
+
+    pub fn memory(&self) -> PathBuf {
+        self.0.join("memory")
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.0.join("disk")
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.0.join("image")
+    }
+
+    pub fn ledger(&self) -> PathBuf {
+        self.0.join("processes.jsonl")
+    }
+
+    fn description_file(&self) -> PathBuf {
+        self.0.join("snapshot.json")
+    }
+
+    pub fn description(&self) -> Result<Option<SnapshotDescription>> {
+        Ok(format::read::<SnapshotRecord>(&self.description_file())?.map(Into::into))
+    }
+
+    pub fn describe(&self, description: SnapshotDescription) -> Result {
+        let path = self.description_file();
+        let record = SnapshotRecord::from(description);
+        let line = format::encode(&record, record.spec.features()).map_err(at(&path))?;
+        AtomicWrite::to(&path).synced(false).write(&line).map_err(at(&path))
+    }
+
+    /// What its memory and disk take on the host.
+    fn size(&self) -> Result<u64> {
+        let mut bytes = 0;
+        for path in [self.memory(), self.disk()] {
+            bytes += files::if_present(&path, path.metadata())?.map_or(0, |file| file.blocks() * 512);
+        }
+        Ok(bytes)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Snapshots(PathBuf);
+
+fn sync(path: &Path) -> Result {
+    File::open(path).and_then(|file| file.sync_all()).map_err(at(path))
+}
+
+impl Snapshots {
+    pub(crate) fn new(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    fn path(&self, name: &Name) -> PathBuf {
+        self.0.join(name.to_string())
+    }
+
+    pub fn exists(&self, name: &Name) -> Result<bool> {
+        self.path(name).try_exists().map_err(at(self.path(name)))
+    }
+
+    pub fn open(&self, name: &Name) -> Result<SavedMachine> {
+        if self.exists(name)? { Ok(SavedMachine(self.path(name))) } else { Err(Error::NoSuchSnapshot(name.clone())) }
+    }
+
+    pub fn stage(&self) -> Result<Staging> {
+        Staging::new(&self.0)
+    }
+
+    /// Syncs a staged snapshot, and gives it its name.
+    pub fn publish(&self, staging: Staging, name: &Name) -> Result {
+        for entry in files::entries(staging.path())? {
+            sync(&entry.path)?;
+        }
+        sync(staging.path())?;
+        match staging.publish(&self.path(name)) {
+            Ok(()) => sync(&self.0),
+            Err(_) if self.exists(name)? => Err(Error::NameTaken(name.clone())),
+            Err(error) => Err(at(self.path(name))(error)),
+        }
+    }
+
+    pub fn list(&self) -> Result<Vec<SnapshotInfo>> {
+        let mut all = Vec::new();
+        for entry in files::entries(&self.0)? {
+            let Ok(name) = entry.name.parse() else { continue };
+            let saved = SavedMachine(entry.path);
+            let Some(SnapshotDescription { created_at, spec, .. }) = saved.description()? else { continue };
+            all.push(SnapshotInfo {
+                name,
+                sandbox: spec.name,
+                image: spec.image,
+                created_at,
+                size_bytes: saved.size()?,
+            });
+        }
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(all)
+    }
+
+    /// A damaged snapshot can be removed, but not one of a newer format.
+    pub fn remove(&self, name: &Name) -> Result {
+        let saved = self.open(name)?;
+        if let Err(newer @ Error::Format { .. }) = saved.description() {
+            return Err(newer);
+        }
+        Staging::retire(saved.path())
+    }
+
+    /// Removes what killed commands have left.
+    pub fn sweep(&self) -> Result {
+        Staging::sweep(&self.0)
+    }
+}

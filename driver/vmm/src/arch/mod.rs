@@ -1,0 +1,13 @@
+//! All that is particular to x86-64. Another architecture would provide the same modules.
+
+pub mod boot;
+pub mod cpu;
+pub mod host;
+pub mod layout;
+mod mp_table;
+pub mod platform;
+pub mod qemu;
+pub mod serial;
+
+/// The guest ends its machine with a triple fault, on a panic too.
+pub const KERNEL_OPTIONS: &str = "console=ttyS0 reboot=t no_timer_check tsc=reliable";

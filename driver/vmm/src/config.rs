@@ -1,0 +1,42 @@
+//! What a machine is made of.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+
+use crate::arch;
+use crate::kvm::snapshot::Snapshot;
+use crate::share::Share;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Kvm,
+    Emulated,
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub engine: Engine,
+    pub vcpus: u8,
+    pub memory_bytes: u64,
+    pub kernel: File,
+    pub initramfs: &'static [u8],
+    /// The guest's `/dev/vda`, read-only.
+    pub image: File,
+    /// The guest's `/dev/vdb`.
+    pub disk: File,
+    pub shares: Vec<Share>,
+    /// Resumes this instead of booting.
+    pub snapshot: Option<Snapshot>,
+    /// The host port on which the guest may open one connection.
+    pub agent_port: u32,
+    /// Stays open in each part, for the `tracing` subscriber that the part inherits.
+    pub log: BorrowedFd<'static>,
+}
+
+/// The kernel's command line on both engines.
+pub(crate) fn kernel_options() -> String {
+    format!(
+        "{} quiet panic=-1 dummy.numdummies=0 rcupdate.rcu_cpu_stall_suppress=1 page_reporting.page_reporting_order=9",
+        arch::KERNEL_OPTIONS
+    )
+}

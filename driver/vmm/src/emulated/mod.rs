@@ -1,0 +1,4 @@
+//! The `emulated` engine: QEMU runs the CPU and the disks, and our vsock device joins it over vhost-user.
+
+pub mod qemu;
+pub mod vsock;

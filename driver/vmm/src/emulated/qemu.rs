@@ -1,0 +1,70 @@
+//! Starts QEMU with descriptors in place of paths.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{Pid, getpid};
+use tracing::debug;
+
+use crate::arch;
+use crate::config::{self, Config};
+use crate::error::{During, Error};
+use crate::process::tie_to;
+use crate::share::Share;
+
+/// With a thread for each vCPU, a guest with several now and then panics under QEMU 7.2.
+const QEMU_ACCELERATOR: &str = "tcg,thread=single,tb-size=256";
+const QEMU_SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+
+pub fn spawn(config: &Config, console: &File, vsock: &UnixStream, shares: &[UnixStream]) -> Result<Pid, Error> {
+    let mut initramfs = File::from(memfd_create(c"initramfs", MFdFlags::MFD_CLOEXEC).during("make the initramfs")?);
+    initramfs.write_all(config.initramfs).during("write the initramfs")?;
+    let mut inherited = Vec::new();
+    let mut pass = |fd: &dyn AsRawFd| {
+        inherited.push(fd.as_raw_fd());
+        fd.as_raw_fd()
+    };
+    let mib = config.memory_bytes >> 20;
+    let mut qemu = Command::new(arch::qemu::PROGRAM);
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
+        .args(["-M", &format!("{},memory-backend=ram", arch::qemu::MACHINE), "-accel", QEMU_ACCELERATOR])
+        .args(["-cpu", arch::qemu::CPU, "-sandbox", QEMU_SANDBOX, "-global", "virtio-mmio.force-legacy=false"])
+        .args(["-smp", &config.vcpus.to_string(), "-m", &mib.to_string()])
+        .args(["-object", &format!("memory-backend-memfd,id=ram,size={mib}M,share=on")])
+        .args(["-kernel", &format!("/proc/self/fd/{}", pass(&config.kernel))])
+        .args(["-initrd", &format!("/proc/self/fd/{}", pass(&initramfs))])
+        .args(["-append", &format!("{} {}", config::kernel_options(), arch::qemu::kernel_options())]);
+    for (id, disk, mode) in [("image", &config.image, "readonly=on"), ("disk", &config.disk, "discard=unmap")] {
+        let file = format!("file=/proc/self/fd/{},file.locking=off", pass(disk));
+        qemu.args(["-drive", &format!("if=none,id={id},format=raw,werror=report,{file},{mode}")]);
+        qemu.args(["-device", &format!("virtio-blk-device,drive={id}")]);
+    }
+    qemu.args(["-chardev", &format!("socket,id=vsock,fd={}", pass(vsock))]);
+    qemu.args(["-device", "vhost-user-vsock-device,chardev=vsock"]);
+    for (index, socket) in shares.iter().enumerate() {
+        let tag = Share::tag(index);
+        qemu.args(["-chardev", &format!("socket,id={tag},fd={}", pass(socket))]);
+        qemu.args(["-device", &format!("vhost-user-fs-device,chardev={tag},tag={tag}")]);
+    }
+    let output = || console.try_clone().during("copy a pipe");
+    qemu.stdin(Stdio::null()).stdout(output()?).stderr(output()?);
+    debug!(?qemu, "starting QEMU");
+    let parent = getpid();
+    let prepare = move || {
+        for fd in &inherited {
+            // SAFETY: the parent holds each of these open until `spawn` has returned.
+            fcntl(unsafe { BorrowedFd::borrow_raw(*fd) }, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        }
+        Ok(tie_to(parent)?)
+    };
+    // SAFETY: `prepare` makes system calls and allocates nothing.
+    let child = unsafe { qemu.pre_exec(prepare) }.spawn();
+    let child = child.during("start QEMU (install it; `berth doctor` says how)")?;
+    Ok(Pid::from_raw(child.id() as i32))
+}

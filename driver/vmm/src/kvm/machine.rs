@@ -1,0 +1,179 @@
+//! Builds the machine, then serves the vsock device and the keeper on the calling thread.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use tracing::{debug, info};
+
+use super::bus::{self, Bus};
+use super::memory::Ram;
+use super::mmio::Transport;
+use super::snapshot::{SnapshotFiles, State};
+use super::vcpu::Vcpus;
+use super::worker::Worker;
+use crate::arch::{boot, cpu, platform};
+use crate::config::{self, Config};
+use crate::confine::{self, Profile};
+use crate::control::{self, Command, Counters, Reply, Wires};
+use crate::error::{During, Error, SnapshotError};
+use crate::process::end;
+use crate::share::Share;
+use crate::virtio::Device;
+use crate::virtio::balloon::Balloon;
+use crate::virtio::block::Block;
+use crate::virtio::fs::VhostFs;
+use crate::virtio::vsock::Vsock;
+
+struct Machine {
+    vm: VmFd,
+    ram: Ram,
+    bus: Arc<Bus>,
+    vcpus: Vcpus,
+    vsock: Vsock,
+    vsock_transport: Arc<Transport>,
+    worker: Arc<Worker>,
+    control: Arc<OwnedFd>,
+    cpu_model: Vec<u32>,
+    paused: bool,
+}
+
+pub fn run(mut config: Config, wires: Wires, shares: Vec<UnixStream>) -> Result<Infallible, Error> {
+    let kvm = Kvm::new().during("open /dev/kvm")?;
+    let features = cpu::Features::of(&kvm)?;
+    let cpu_model = features.model();
+    let vm = platform::create_vm(&kvm)?;
+    let mut ram = Ram::new(config.memory_bytes, !shares.is_empty())?;
+    if let Some(snapshot) = &config.snapshot {
+        snapshot.check_fit(&cpu_model, config.vcpus, config.memory_bytes)?;
+        ram.map_snapshot(&snapshot.memory, &snapshot.state.extents)?;
+    }
+    // Adding memory is much quicker while there are no interrupt controllers.
+    ram.register(&vm)?;
+    let registers = bus::map_registers(&vm)?;
+    platform::create_interrupt_controllers(&vm)?;
+
+    let mut bus = Bus::new(&vm, ram.guest.clone(), registers, wires.console)?;
+    let mut vsock = Vsock::new(config.agent_port, wires.agent).during("make the vsock device")?;
+    let disks = [Block::new(config.image, true), Block::new(config.disk, false)];
+    let mut worker = Worker::default();
+    // Snapshots rely on this order, so a new device goes after the balloon.
+    for disk in disks {
+        plug(&vm, &mut bus, &mut worker, disk.during("open a disk")?)?;
+    }
+    let vsock_transport = bus.attach(&vm, vsock.identity())?;
+    plug(&vm, &mut bus, &mut worker, Balloon::new(ram.is_shared()))?;
+    for (index, socket) in shares.into_iter().enumerate() {
+        plug(&vm, &mut bus, &mut worker, VhostFs::new(socket, Share::tag(index))?)?;
+    }
+    vsock.wake_on(&wires.control, false).during("watch the control socket")?;
+    vsock.wake_on(vsock_transport.kick_fd(), true).during("watch a queue")?;
+
+    let fds =
+        (0..config.vcpus).map(|id| cpu::create(&vm, &features, id, config.vcpus)).collect::<Result<Vec<_>, _>>()?;
+    match config.snapshot.take() {
+        Some(snapshot) => restore(&snapshot.state, &vm, &fds, &bus, &mut vsock)?,
+        None => {
+            let options = config::kernel_options() + &bus.kernel_options();
+            let entry = boot::load(&ram.guest, &mut config.kernel, config.initramfs, &options, config.vcpus)?;
+            boot::enter(&fds[0], entry)?;
+        }
+    }
+    drop(kvm);
+    drop(config.kernel);
+    confine::apply(Profile::Vmm)?;
+
+    let bus = Arc::new(bus);
+    let control = Arc::new(wires.control);
+    let worker = start_worker(worker, control.clone())?;
+    let vcpus = Vcpus::start(fds, &bus, &control)?;
+    info!(vcpus = config.vcpus, memory_mib = config.memory_bytes >> 20, "the guest is running on KVM");
+    Machine { vm, ram, bus, vcpus, vsock, vsock_transport, worker, control, cpu_model, paused: false }.serve()
+}
+
+/// Gives a device the next place on the bus, and has the worker serve it.
+fn plug(vm: &VmFd, bus: &mut Bus, worker: &mut Worker, device: impl Device + 'static) -> Result<(), Error> {
+    worker.add(bus.attach(vm, device.identity())?, Box::new(device));
+    Ok(())
+}
+
+fn restore(state: &State, vm: &VmFd, vcpus: &[VcpuFd], bus: &Bus, vsock: &mut Vsock) -> Result<(), Error> {
+    for (vcpu, saved) in vcpus.iter().zip(&state.cpus) {
+        cpu::restore(vcpu, saved)?;
+    }
+    platform::restore(vm, &state.platform)?;
+    bus.restore(&state.bus)?;
+    vsock.restore(&state.vsock);
+    Ok(())
+}
+
+fn start_worker(worker: Worker, control: Arc<OwnedFd>) -> Result<Arc<Worker>, Error> {
+    let worker = Arc::new(worker);
+    let on_thread = worker.clone();
+    let run = move || {
+        let Err(error) = on_thread.run();
+        end(Some(control.as_fd()), &error)
+    };
+    std::thread::Builder::new().name("storage".into()).spawn(run).during("start a thread")?;
+    Ok(worker)
+}
+
+impl Machine {
+    fn serve(mut self) -> Result<Infallible, Error> {
+        loop {
+            let more = !self.paused && self.vsock_transport.serve(&mut self.vsock)?.more;
+            if self.vsock.wait(!more).during("wait for sockets")? {
+                self.obey_keeper()?;
+            }
+        }
+    }
+
+    fn obey_keeper(&mut self) -> Result<(), Error> {
+        while let Some((command, files)) = control::next_command(&*self.control)? {
+            debug!(?command);
+            let reply = match command {
+                Command::Connect(port) => {
+                    self.vsock.connect_passed(port, files);
+                    continue;
+                }
+                Command::Pause | Command::Resume => {
+                    self.paused = command == Command::Pause;
+                    self.vcpus.set_paused(self.paused)?;
+                    Reply::Done
+                }
+                Command::Counters => Reply::Counters(Counters { exits: self.vcpus.exits(), ..self.vsock.counters() }),
+                Command::Snapshot => match self.save(files) {
+                    Ok(()) => Reply::Done,
+                    Err(error) => Reply::failed(&error),
+                },
+            };
+            control::send(&*self.control, &reply, &[]).during("answer the keeper")?;
+        }
+        Ok(())
+    }
+
+    fn save(&self, files: Vec<OwnedFd>) -> Result<(), Error> {
+        let files = match <[OwnedFd; 2]>::try_from(files) {
+            Ok([state, memory]) if self.paused => {
+                SnapshotFiles { state: File::from(state), memory: File::from(memory) }
+            }
+            _ => return Err("that needs a paused machine and two files").during("take a snapshot"),
+        };
+        self.worker.serve_all()?;
+        let state = State {
+            cpu_model: self.cpu_model.clone(),
+            memory_bytes: self.ram.bytes,
+            platform: platform::save(&self.vm)?,
+            cpus: self.vcpus.save()?,
+            bus: self.bus.save(),
+            vsock: self.vsock.save(),
+            extents: self.ram.save(&files.memory).map_err(SnapshotError::Io)?,
+        };
+        state.write(&files.state)?;
+        info!("saved the machine");
+        Ok(())
+    }
+}

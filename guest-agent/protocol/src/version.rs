@@ -1,0 +1,91 @@
+//! How two peers of different builds agree on what to say.
+//!
+//! Every connection opens in the oldest version, with the opener's [`Protocol`] added where a peer of version 1 does
+//! not look. From then on each side says only what both know, so agreeing costs no round trip.
+//!
+//! A version changes how something is said, and the newer side translates. A capability is something that an older
+//! peer cannot do at all, so a request for it is refused by name.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Leads every `Open` frame. A peer that opens in a later one has given this one up, and is refused.
+pub const OLDEST_VERSION: u16 = 1;
+/// The version from which a refusal has a code.
+pub const CODED_REFUSALS: u16 = 2;
+const NEWEST_VERSION: u16 = CODED_REFUSALS;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Capability {
+    /// The keeper writes a log.
+    KeeperLog,
+    /// The agent tells the keeper of the errors that it survives.
+    AgentWarnings,
+}
+
+impl Capability {
+    const ALL: [Self; 2] = [Self::KeeperLog, Self::AgentWarnings];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::KeeperLog => "keeper_log",
+            Self::AgentWarnings => "agent_warnings",
+        }
+    }
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// What a peer offers, or what two have agreed on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protocol {
+    /// The newest version that is spoken.
+    pub version: u16,
+    /// Names, so that a newer peer's can be read and passed over.
+    pub capabilities: Vec<String>,
+}
+
+impl Default for Protocol {
+    /// That of a peer which makes no offer.
+    fn default() -> Self {
+        Self { version: OLDEST_VERSION, capabilities: Vec::new() }
+    }
+}
+
+impl Protocol {
+    /// All that this build speaks.
+    pub fn current() -> Self {
+        Self { version: NEWEST_VERSION, capabilities: Capability::ALL.map(|known| known.name().into()).into() }
+    }
+
+    /// What this build has in common with a peer that offers `self`.
+    pub fn agree(&self) -> Self {
+        let shared = Capability::ALL.into_iter().filter(|known| self.has(*known));
+        Self {
+            version: self.version.clamp(OLDEST_VERSION, NEWEST_VERSION),
+            capabilities: shared.map(|known| known.name().into()).collect(),
+        }
+    }
+
+    pub fn has(&self, capability: Capability) -> bool {
+        self.capabilities.iter().any(|name| name == capability.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peers_agree_on_the_older_version_and_the_shared_capabilities() {
+        let newer = Protocol { version: 9, capabilities: vec!["teleport".into(), "keeper_log".into()] };
+        assert_eq!(newer.agree(), Protocol { version: NEWEST_VERSION, capabilities: vec!["keeper_log".into()] });
+        assert_eq!(Protocol::default().agree(), Protocol::default());
+        assert_eq!(Protocol::current().agree(), Protocol::current());
+    }
+}

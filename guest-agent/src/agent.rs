@@ -1,0 +1,36 @@
+//! The parts of the agent, which every request is served from.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use berth_runtime::supervisor::Supervisor;
+
+use crate::children::Children;
+use crate::net::Network;
+use crate::outbox::Outbox;
+use crate::processes::Processes;
+use crate::root;
+
+pub struct Agent {
+    pub children: Arc<Children>,
+    pub processes: Arc<Processes>,
+    pub network: Network,
+    pub outbox: Arc<Outbox>,
+    pub supervisor: Supervisor,
+}
+
+impl Agent {
+    /// Starts the tasks that need no keeper: the reaper, and those of the network.
+    pub fn start() -> Result<Self> {
+        let supervisor = Supervisor::default();
+        let outbox = Arc::new(Outbox::default());
+        outbox.collect_warnings()?;
+        let memory = root::memory()?;
+        let children = Arc::new(Children::new(memory).context("preparing for processes")?);
+        let reaper = children.clone();
+        supervisor.watch("reaper", async move { reaper.reap().await });
+        let processes = Arc::new(Processes::new(memory.total, children.clone(), outbox.clone()));
+        let network = Network::start(&supervisor, &outbox).context("setting up the network")?;
+        Ok(Self { children, processes, network, outbox, supervisor })
+    }
+}

@@ -1,0 +1,16 @@
+//! A channel that carries a plain byte stream: a forwarded port, or a connection out of the guest.
+
+use berth_protocol::Message;
+use berth_runtime::fd::Fd;
+use berth_runtime::link::Link;
+use berth_runtime::relay::{End, relay};
+
+use crate::vsock_buffers::Window;
+
+/// Accepts the channel and joins it to `socket`.
+pub async fn join(link: &mut Link, socket: Fd) {
+    if link.send(Message::Accepted).await.is_ok() {
+        let window = Window::of(link);
+        relay(socket, link, End::Guest, |_, frame| window.note(frame)).await;
+    }
+}
