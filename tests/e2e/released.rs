@@ -31,6 +31,7 @@ fn drive(home: &Home, berth: impl Fn(&str) -> Command) {
     assert_eq!(berth("exec -i s cat").feed(&noise(1 << 20)).bytes, noise(1 << 20));
     berth("exec --user nobody-here s true").run().refused(&["nobody-here", "/etc/passwd"]);
     ok("exec -d --id job s seq 1000");
+    ok("wait s/job");
     assert_eq!(ok("attach --from 100 s/job"), seq(1000)[100..]);
     assert_eq!(ok("ssh s echo in"), "in\n");
 
