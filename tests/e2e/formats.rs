@@ -12,16 +12,19 @@ use crate::harness::*;
 /// A home as format 1 has it. Every later berth must open it, so it is never regenerated.
 const HOME_V1: &[u8] = include_bytes!("../fixtures/home-v1.tar.zst");
 
-fn stored_home() -> Home {
+/// A stopped sandbox of format 1 whose main process has written to both streams, without its disks.
+const MAIN_OUTPUT_V1: &[u8] = include_bytes!("../fixtures/main-output-v1.tar.zst");
+
+fn stored_home(archive: &[u8]) -> Home {
     let home = Home::new();
-    home.write("home.tar", zstd::decode_all(HOME_V1).unwrap());
+    home.write("home.tar", zstd::decode_all(archive).unwrap());
     home.shell("tar -xf home.tar").ok();
     home
 }
 
 #[test]
 fn a_home_of_format_one_opens_whole() {
-    let home = stored_home();
+    let home = stored_home(HOME_V1);
     home.lists("ps -a", json!({ "name": "s", "state": "stopped", "labels": { "made": "v1" } }));
     home.lists("channels -a s", json!({ "kind": "copy", "reason": "exited" }));
     assert_eq!((home.json("images ")[0]["name"].as_str(), home.run("wait s/done").code), (Some("tiny:latest"), 127));
@@ -32,8 +35,14 @@ fn a_home_of_format_one_opens_whole() {
 }
 
 #[test]
+fn main_output_of_format_one_is_read_from_any_offset() {
+    let ran = stored_home(MAIN_OUTPUT_V1).run("attach --from 2,0 talker");
+    assert_eq!((ran.code, ran.out().as_str(), ran.err.as_str()), (3, "2\n3\n", "warned\n"));
+}
+
+#[test]
 fn a_newer_format_is_refused_and_left_untouched() {
-    let home = stored_home();
+    let home = stored_home(HOME_V1);
     home.shell(
         r#"sed -i -E 's/"version": ?1/"version":2/' home/sandboxes/s/spec.json home/images/names/*; cp -a home before"#,
     )
@@ -110,7 +119,8 @@ fn a_sandbox_keeps_format_one_until_it_uses_something_newer() {
     assert!(!home.ok("logs --keeper s").contains("DEBUG"));
     home.run("kill s/absent").refused(&["absent"]);
     home.run("kill loud/absent").refused(&["absent"]);
-    assert!(home.ok("logs --keeper loud").contains("refused a call code=no_such_process"));
+    let log = home.ok("logs --keeper loud");
+    assert!(log.contains("code=no_such_process") && log.contains("code=no_such_user"), "{log}");
 }
 
 #[test]
@@ -121,7 +131,10 @@ fn the_keepers_log_tells_why_a_sandbox_crashed_and_holds_no_secret() {
     signal(home.pid("vmm"), Signal::SIGKILL);
     eventually("the crash is listed", || home.state() == "crashed");
     let log = home.ok("logs --keeper s");
-    assert!(log.contains("the agent has connected") && log.contains("crashed") && !log.contains("hunter2"), "{log}");
+    assert!(
+        log.contains("the agent has connected") && log.contains("code=machine_failed") && !log.contains("hunter2"),
+        "{log}"
+    );
     home.berth("ps").env("BERTH_LOG", "loud").run().refused(&["loud", "debug"]);
 }
 

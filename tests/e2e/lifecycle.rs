@@ -151,3 +151,16 @@ fn another_user_is_refused_even_past_the_permissions() {
     let ran = std::os::unix::process::CommandExt::uid(home.tool("/usr/bin/python3").args(["-c", script]), 65534).run();
     assert!(ran.ok().contains("another user"));
 }
+
+#[test]
+fn prune_goes_on_past_what_it_cannot_remove() {
+    let home = Home::new();
+    home.ok("pull builtin");
+    for stray in ["templates/stray", "snapshots/.new-stray"] {
+        home.write(&format!("home/{stray}"), "no folder");
+    }
+    let pruned = home.run("prune -a");
+    assert!(pruned.err.contains("templates/stray"), "{}", pruned.err);
+    pruned.ok();
+    assert_eq!(home.json("images ").as_array().unwrap().len(), 0);
+}

@@ -67,7 +67,10 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
                 say_plain(client.images().remove(&image)?)?;
             }
         }
-        Command::Prune { all } => say_plain(client.prune(all).await?)?,
+        Command::Prune { all } => {
+            crate::output::show_warnings()?;
+            say_plain(client.prune(all).await?)?;
+        }
         Command::Snapshot { sandbox, name } => {
             client.snapshot(&client.open(&sandbox)?, &name).await?;
             say(name)?;

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use berth_client::{Code, Error, text};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// The status when berth itself has failed.
 pub const FAILED: u8 = 125;
@@ -14,6 +16,13 @@ const KILLED_BY_SIGPIPE: u8 = 128 + libc::SIGPIPE as u8;
 /// One line on standard error. If that is closed, there is nowhere to say so.
 pub fn notice(message: impl Display) {
     drop(writeln!(io::stderr(), "berth: {}", text::plain(&message.to_string())));
+}
+
+/// From now on, prints each error that the library survives. It is for commands whose standard error is berth's own.
+pub fn show_warnings() -> anyhow::Result<()> {
+    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_writer(io::stderr);
+    let ours = Targets::new().with_target("berth", tracing::Level::WARN);
+    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(lines))?)
 }
 
 /// Prints a result. Unlike `println!`, it does not panic if nobody reads it.

@@ -8,6 +8,7 @@ use berth_image::{Image, Store};
 use berth_model::call::{Boot, Call, KeeperSignal};
 use berth_model::{Error, Name, OnDisconnect, Options, Position, Result, SandboxInfo, Spec, View};
 use berth_store::{Home, SandboxFolder};
+use tracing::warn;
 
 use crate::blocking::acquire;
 use crate::host::Host;
@@ -193,7 +194,9 @@ impl Client {
     /// Removes boot templates and whatever killed commands left behind; with `all`, unused images too.
     pub async fn prune(&self, all: bool) -> Result<Vec<String>> {
         for name in self.names()? {
-            remove_if_abandoned(&self.home().sandbox(&name)).await?;
+            if let Err(error) = remove_if_abandoned(&self.home().sandbox(&name)).await {
+                warn!(%error, "cannot prune sandbox {name}");
+            }
         }
         self.home().snapshots().sweep()?;
         self.home().templates().clear()?;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::{Close, CloseReason, Code, Refusal, Side};
-use berth_protocol::{Frame, Request};
+use berth_protocol::{Frame, Message, Request};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use berth_runtime::relay::unless_hung_up;
+use tracing::debug;
 
 use crate::machine::Machine;
 use crate::rules::Need;
@@ -47,7 +48,12 @@ impl<M: Machine> Guest<M> {
             OpenError::NotSent(Refusal::new(Code::SystemError, format!("cannot reach the guest: {error}")))
         })?;
         match link.next().await {
-            Ok(first) => Ok(Opened { link, first }),
+            Ok(first) => {
+                if let Frame::Message(Message::Refused(refusal)) = &first {
+                    debug!(code = %refusal.code(), "the guest refused a channel");
+                }
+                Ok(Opened { link, first })
+            }
             Err(error) => Err(OpenError::Lost(self.explain(error.blame(Side::Guest)).await)),
         }
     }

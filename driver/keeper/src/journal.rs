@@ -10,7 +10,7 @@ use berth_store::records::event;
 use berth_store::{LedgerFile, RotatingFile, SandboxFolder};
 use bytes::Bytes;
 use tokio::sync::broadcast;
-use tracing::{debug, error, info, warn};
+use tracing::{debug, info, warn};
 
 use crate::rules::Effect;
 
@@ -85,11 +85,7 @@ impl Journal {
 
     fn set_state(&mut self, state: State, reason: Option<String>) {
         let generation = self.status.generation;
-        if state == State::Crashed {
-            error!(generation, reason, "the sandbox has crashed");
-        } else {
-            info!(generation, reason, "the sandbox is {state}");
-        }
+        info!(generation, reason, "the sandbox is {state}");
         let stored = self.status.clone();
         self.status = match reason.clone() {
             Some(reason) if state.has_ended() => stored.clone().ended(state, reason),

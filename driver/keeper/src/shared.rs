@@ -7,6 +7,7 @@ use berth_model::{Close, Refusal, Side};
 use berth_protocol::Frame;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tracing::error;
 
 use crate::journal::Journal;
 use crate::rules::{ChannelId, Generation, Need, NewChannel, Outcome};
@@ -77,6 +78,9 @@ impl Shared {
 
     /// The machine is gone.
     pub fn finish(&self) {
+        if let Some(Outcome::Crashed { code, why }) = self.read(|rules| rules.outcome().cloned()) {
+            error!(%code, why, "the sandbox has crashed");
+        }
         self.update(Generation::finish);
         self.0.finished.notify_waiters();
     }

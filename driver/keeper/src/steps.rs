@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Refusal, Result};
+use berth_model::{Code, Error, Refusal, Result};
 use berth_protocol::Question;
 use berth_store::{LedgerFile, SavedMachine, copy_sparse};
 use tracing::{info, warn};
@@ -36,7 +36,7 @@ impl<M: Machine> Steps<M> {
     pub async fn run(self) -> Infallible {
         loop {
             let step = self.shared.until(Generation::next_step).await;
-            info!(?step);
+            info!(?step, "a step begins");
             let result = self.perform(&step).await;
             if let Err(error) = &result {
                 warn!(code = %error.code(), %error, ?step, "a step failed");
@@ -49,6 +49,10 @@ impl<M: Machine> Steps<M> {
         match step {
             Step::PauseMachine => self.machine.set_paused(true).await,
             Step::ResumeMachine => self.machine.set_paused(false).await,
+            Step::Wake => match tokio::time::timeout(FLUSH_TIMEOUT, self.machine.set_paused(false)).await {
+                Ok(woken) => woken,
+                Err(_) => Err(Error::new(Code::MachineFailed, "the vmm does not answer")),
+            },
             Step::FreezeProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(true)).await,
             Step::ThawProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(false)).await,
             Step::Save(folder) => self.save(SavedMachine::at(folder)).await,

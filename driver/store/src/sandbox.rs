@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use berth_model::{Code, Error, Event, Name, Result, Spec, State, Status, at};
 use nix::fcntl::{FcntlArg, fcntl};
+use tracing::warn;
 
 use crate::atomic::AtomicWrite;
 use crate::files::{self, Wait};
@@ -229,7 +230,9 @@ impl SandboxFolder {
     /// The folder's lock must be held.
     pub fn erase(&self) -> Result {
         files::remove(&self.path.join(SPEC))?;
-        self.ssh.distrust(&self.name)?;
+        if let Err(error) = self.ssh.distrust(&self.name) {
+            warn!(%error, "cannot remove a sandbox's host key");
+        }
         // Clients wait for whoever holds the keeper's lock, so that file goes last.
         for entry in files::entries(&self.path)?.iter().filter(|entry| entry.name != KEEPER_LOCK) {
             match fs::remove_file(&entry.path) {

@@ -7,13 +7,18 @@ use std::path::Path;
 use berth_model::{Result, at};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::atomic::AtomicWrite;
+use crate::files;
 
 /// Shares blocks where the file system can. The copy appears whole or not at all, and is not synced.
 pub fn copy_sparse(from: &Path, to: &Path) -> Result {
     let source = File::open(from).map_err(at(from))?;
-    let copy = tempfile::Builder::new().prefix(".new").tempfile_in(to.with_file_name("")).map_err(at(to))?;
+    // A fixed name, so that the next try replaces what a killed one has left.
+    let unfinished = to.with_added_extension("new");
+    let file = files::private().truncate(true).open(&unfinished).map_err(at(to))?;
+    let copy = NamedTempFile::from_parts(file, TempPath::try_from_path(unfinished).map_err(at(to))?);
     copy_extents(&source, copy.as_file()).map_err(at(to))?;
     AtomicWrite::to(to).synced(false).publish(copy).map_err(at(to))
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use berth_model::{Result, at};
+use tracing::warn;
 
 use crate::files::{self, Wait};
 use crate::random;
@@ -52,12 +53,19 @@ impl Staging {
     pub fn sweep(parent: &Path) -> Result {
         let _no_new_ones = files::if_present(parent, files::lock(parent, Wait::Yes))?;
         for entry in files::entries(parent)?.iter().filter(|entry| entry.name.starts_with(PREFIX)) {
-            match files::if_present(&entry.path, files::lock(&entry.path, Wait::No)) {
-                Ok(Some(_abandoned)) => files::remove_tree(&entry.path)?,
-                Err(error) if !files::is_busy(&error) => return Err(error),
-                _ => {}
+            // What cannot be removed only takes room, so it must not hold up the work that came to tidy.
+            if let Err(error) = remove_if_abandoned(&entry.path) {
+                warn!(%error, "cannot remove an unfinished folder");
             }
         }
         Ok(())
+    }
+}
+
+fn remove_if_abandoned(path: &Path) -> Result {
+    match files::if_present(path, files::lock(path, Wait::No)) {
+        Ok(Some(_abandoned)) => files::remove_tree(path),
+        Err(error) if !files::is_busy(&error) => Err(error),
+        _ => Ok(()),
     }
 }

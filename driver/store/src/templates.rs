@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 use berth_model::{Result, at};
 use ring::digest::{SHA256, digest};
+use tracing::warn;
 
 use crate::files;
 use crate::snapshots::SavedMachine;
@@ -61,7 +62,12 @@ impl Templates {
             }
         }
         by_use.sort();
-        by_use.iter().rev().skip(count).try_for_each(|(_, path)| files::remove_tree(path))
+        for (_, path) in by_use.iter().rev().skip(count) {
+            if let Err(error) = files::remove_tree(path) {
+                warn!(%error, "cannot remove a template");
+            }
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use berth_model::call::Boot;
-use berth_model::{Engine, Error, Result, Spec, Volume, at};
+use berth_model::{Code, Engine, Error, Result, Spec, Volume, at};
 use berth_store::{SandboxFolder, SavedMachine, Templates, files};
 use berth_vmm::{Config, Share, Snapshot};
 use tracing::{info, warn};
@@ -80,6 +80,8 @@ impl Launcher<'_> {
         match attempt() {
             Ok(Some(machine)) => return Ok(Some(machine)),
             Ok(None) => {}
+            // That is no fault of the template's, and a blank disk would find no room either.
+            Err(error) if error.code() == Code::NoSpace => return Err(error),
             Err(error) => warn!(%error, "the template does not resume, and will be made anew"),
         }
         if let Err(error) = template.discard() {

@@ -8,6 +8,7 @@ use berth_model::call::Boot;
 use berth_model::{Code, Engine, Error, Result, Spec};
 use berth_store::{CacheEntry, SavedMachine, Templates, copy_sparse};
 use berth_vmm::Snapshot;
+use tracing::warn;
 
 use crate::machine::Machine;
 use crate::machine::vmm::open_snapshot;
@@ -38,7 +39,9 @@ impl Template {
         if self.0.verified_stamps()? != Some(stamps) {
             return Err(Error::new(Code::Stale, "it was replaced while it was being read"));
         }
-        self.0.mark_used()?;
+        if let Err(error) = self.0.mark_used() {
+            warn!(%error, "cannot note the use of a template");
+        }
         Ok(Some(snapshot))
     }
 

@@ -16,6 +16,7 @@ use berth_vmm::control::{self, Command, Ending, Reply};
 use berth_vmm::{Config, Role, Snapshot, SnapshotError, SnapshotFiles};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::wait::WaitStatus;
 use nix::unistd::Pid;
@@ -28,6 +29,7 @@ use tracing::debug;
 use super::console::Console;
 use super::interface::{Death, Machine};
 use super::parts::{PartExit, Parts};
+use crate::signals;
 
 /// Gives an error of the vmm its code.
 pub fn machine_error(error: berth_vmm::Error) -> Error {
@@ -74,11 +76,14 @@ impl Launched {
         })
     }
 
-    /// Blocks until the agent speaks. It fails if the machine ends or the time passes first.
+    /// Blocks until the agent speaks, or the keeper has a signal to obey. It fails if the machine ends or the time
+    /// passes first.
     pub fn wait_for_agent(&self, timeout: Duration) -> Result {
-        let mut sockets = [&self.agent, &self.control].map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
-        poll(&mut sockets, PollTimeout::try_from(timeout).map_err(io::Error::other)?)?;
-        if sockets[0].revents() == Some(PollFlags::POLLIN) {
+        let signals = SignalFd::with_flags(&signals::handled(), SfdFlags::SFD_CLOEXEC)?;
+        let sources = [self.agent.as_fd(), signals.as_fd(), self.control.as_fd()];
+        let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+        poll(&mut sources, PollTimeout::try_from(timeout).map_err(io::Error::other)?)?;
+        if sources[..2].iter().any(|source| source.revents() == Some(PollFlags::POLLIN)) {
             Ok(())
         } else {
             Err(Error::new(Code::BootFailed, "its agent did not speak"))

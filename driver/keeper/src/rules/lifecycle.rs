@@ -57,6 +57,8 @@ pub enum Step {
     ThawProcesses,
     /// Stores the ledger, and then the machine, so that the ledger knows of no exit that the copy has not seen.
     Save(PathBuf),
+    /// Lets the machine run for its stop, whether berth has paused it or someone else has stopped it.
+    Wake,
     /// Sees whether a silent guest still lives.
     Probe {
         grace: Duration,
@@ -72,7 +74,7 @@ pub enum Step {
 #[derive(Debug)]
 enum Purpose {
     Request(RequestId, Operation),
-    Stop(StopRequest),
+    Stop { stop: StopRequest, was_silent: bool },
 }
 
 #[derive(Debug)]
@@ -96,8 +98,9 @@ impl Job {
                 Step::ResumeMachine => Some(Step::ThawProcesses),
                 _ => None,
             },
-            Purpose::Stop(stop) if fine => match self.step {
-                Step::ResumeMachine | Step::Probe { .. } => Some(Step::ShutDown { grace: stop.grace }),
+            Purpose::Stop { stop, was_silent } if fine => match self.step {
+                Step::Wake if *was_silent => Some(Step::Probe { grace: stop.grace }),
+                Step::Wake | Step::Probe { .. } => Some(Step::ShutDown { grace: stop.grace }),
                 Step::ShutDown { .. } => Some(Step::Drain),
                 _ => None,
             },
@@ -248,8 +251,8 @@ impl Lifecycle {
 
     fn complete(&mut self, job: Job) {
         match (job.purpose, job.failure) {
-            (Purpose::Stop(stop), None) => self.end(Outcome::stopped(stop.why)),
-            (Purpose::Stop(StopRequest { why, .. }), Some(_)) => {
+            (Purpose::Stop { stop, .. }, None) => self.end(Outcome::stopped(stop.why)),
+            (Purpose::Stop { stop: StopRequest { why, .. }, .. }, Some(_)) => {
                 self.end(Outcome::stopped(format!("{why}; the guest did not answer, so its disk was not flushed")));
             }
             (Purpose::Request(id, _), Some(refusal)) => {
@@ -300,13 +303,9 @@ impl Lifecycle {
     }
 
     fn begin_stop(&mut self, stop: StopRequest) {
-        let step = match self.state {
-            State::Paused => Step::ResumeMachine,
-            State::Unresponsive => Step::Probe { grace: stop.grace },
-            _ => Step::ShutDown { grace: stop.grace },
-        };
+        let was_silent = self.state == State::Unresponsive;
         self.set_state(State::Stopping, Some(stop.why.clone()));
-        self.begin(Purpose::Stop(stop), step);
+        self.begin(Purpose::Stop { stop, was_silent }, Step::Wake);
     }
 
     fn begin(&mut self, purpose: Purpose, step: Step) {
@@ -368,7 +367,7 @@ mod tests {
         lifecycle.request_stop(stop("second"));
         assert_eq!(
             work(&mut lifecycle, None),
-            [Step::PauseMachine, Step::ResumeMachine, Step::ShutDown { grace: GRACE }, Step::Drain]
+            [Step::PauseMachine, Step::Wake, Step::ShutDown { grace: GRACE }, Step::Drain]
         );
         assert_eq!(lifecycle.take_reply(pause), Some(Ok(())));
         assert_eq!(lifecycle.take_reply(resume).unwrap().unwrap_err().code(), Code::Stopping);
@@ -380,7 +379,10 @@ mod tests {
         let mut lifecycle = running();
         lifecycle.heartbeat_missed();
         lifecycle.request_stop(stop("asked"));
-        assert_eq!(work(&mut lifecycle, Some(Step::Probe { grace: GRACE })), [Step::Probe { grace: GRACE }]);
+        assert_eq!(
+            work(&mut lifecycle, Some(Step::Probe { grace: GRACE })),
+            [Step::Wake, Step::Probe { grace: GRACE }]
+        );
         assert!(lifecycle.outcome().unwrap().close().detail.ends_with("its disk was not flushed"));
     }
 

@@ -76,11 +76,12 @@ impl Keeper {
     }
 
     fn perform(&mut self, step: &Step, guest: &mut Guest) -> Result<Option<Ledger>, &'static str> {
-        let needs_agent = !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::Save(_) | Step::Drain);
+        let needs_agent =
+            !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::Wake | Step::Save(_) | Step::Drain);
         check(!needs_agent || !guest.paused, "a paused guest was asked a question")?;
         match step {
             Step::PauseMachine => guest.paused = true,
-            Step::ResumeMachine => guest.paused = false,
+            Step::ResumeMachine | Step::Wake => guest.paused = false,
             Step::FreezeProcesses => guest.frozen = true,
             Step::ThawProcesses => guest.frozen = false,
             Step::Save(_) => return self.save(guest).map(Some),
