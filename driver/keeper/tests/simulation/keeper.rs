@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_keeper::rules::{ChannelLimits, Config, Generation, Outcome, RequestId, Step, StopRequest};
+use berth_keeper::rules::{ChannelLimits, Config, Effect, Generation, Outcome, RequestId, Step, StopRequest};
 use berth_model::ledger::{Fate, Ledger};
 use berth_model::{Code, Engine, Refusal, State};
 use fastrand::Rng;
@@ -104,12 +104,21 @@ impl Keeper {
     /// Stores what the rules want stored, and takes their replies.
     pub fn settle(&mut self, audit: &mut Audit, guest: &Guest) -> Checked {
         for effect in self.rules.take_effects() {
+            self.check_main_was_read(&effect)?;
             audit.apply(effect, self.rules.ledger(), guest)?;
         }
         check(audit.state == Some(self.rules.state()), "the stored state is out of date")?;
         self.requests.retain(|request| self.rules.take_reply(*request).is_none());
         let at_rest = self.requests.is_empty() && self.rules.outcome().is_none() && audit.state == Some(State::Running);
         check(!at_rest || !(guest.paused || guest.frozen), "a sandbox was called running while it stood still")
+    }
+
+    fn check_main_was_read(&self, effect: &Effect) -> Checked {
+        let Effect::StateChanged { state: State::Stopping, reason: Some(reason) } = effect else { return Ok(()) };
+        // A stop that had to wait for a request may find clients that came meanwhile.
+        let at_once = reason.contains("main process exited") && self.requests.is_empty();
+        let unread = self.sessions.values().any(|session| matches!(session, Session::Carrying { job: 0, .. }));
+        check(!(at_once && unread), "a sandbox stopped before a client had all of its main process's output")
     }
 
     /// A stop that did not flush the disk has to say so.
