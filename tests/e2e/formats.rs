@@ -28,6 +28,8 @@ fn a_home_of_format_one_opens_whole() {
     home.lists("ps -a", json!({ "name": "s", "state": "stopped", "labels": { "made": "v1" } }));
     home.lists("channels -a s", json!({ "kind": "copy", "reason": "exited" }));
     assert_eq!((home.json("images ")[0]["name"].as_str(), home.run("wait s/done").code), (Some("tiny:latest"), 127));
+    // The sandbox was made for `emulated`, which inside the lab is too slow to boot.
+    home.shell(r#"sed -i -E "s/(\"engine\": ?\")emulated/\1$BERTH_ENGINE/" home/sandboxes/s/spec.json"#).ok();
     home.ok("start s");
     home.ok("cp s:/kept kept");
     home.ok("cp s:/from-image from-image");
