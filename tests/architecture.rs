@@ -13,7 +13,7 @@ const CRATES: [(&str, &[&str]); 13] = [
     ("driver/vmm", &["files", "protocol"]),
     ("driver/model", &["protocol"]),
     ("driver/store", &["model", "protocol"]),
-    ("driver/image", &["model", "store"]),
+    ("driver/image", &["model", "runtime", "store"]),
     ("driver/keeper", &["model", "protocol", "runtime", "store", "vmm"]),
     ("driver/client", &["image", "model", "protocol", "runtime", "store"]),
     ("driver/cli", &["client", "runtime"]),

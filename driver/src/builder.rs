@@ -1,10 +1,14 @@
 //! The options of a sandbox that [`Options`] does not have.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use berth_image::Image;
-use berth_model::{LogLevel, OnDisconnect};
+use berth_model::{LogLevel, NamedVolume, OnDisconnect, OnExpire, Tmpfs};
 
 use crate::error::Result;
 use crate::process::Process;
+use crate::released::name::Name;
 use crate::released::options::Options;
 use crate::sandbox::Sandbox;
 
@@ -33,6 +37,70 @@ impl SandboxBuilder {
     /// How many bytes of its detached and abandoned processes' output the host keeps. The default is 256 MiB.
     pub fn keep_output(mut self, bytes: u64) -> Self {
         self.options.keep_output = Some(bytes);
+        self
+    }
+
+    /// It expires this long after each start.
+    pub fn ttl(mut self, time: Duration) -> Self {
+        self.options.expiry.ttl = Some(time);
+        self
+    }
+
+    /// It expires after this long with no client attached and no byte moved.
+    pub fn idle(mut self, time: Duration) -> Self {
+        self.options.expiry.idle = Some(time);
+        self
+    }
+
+    pub fn on_expire(mut self, action: OnExpire) -> Self {
+        self.options.expiry.action = action;
+        self
+    }
+
+    /// Mounts a named volume, which is made if it is not there.
+    pub fn volume(mut self, name: &Name, guest: impl Into<String>, read_only: bool) -> Self {
+        self.options.named_volumes.push(NamedVolume { name: name.0.clone(), guest: guest.into(), read_only });
+        self
+    }
+
+    /// Mounts an empty folder in the guest's memory. `options` are as `mount -o` takes them.
+    pub fn tmpfs(mut self, guest: impl Into<String>, options: impl Into<String>) -> Self {
+        self.options.tmpfs.push(Tmpfs { guest: guest.into(), options: options.into() });
+        self
+    }
+
+    /// Only what is mounted on the root can be written.
+    pub fn read_only(mut self) -> Self {
+        self.options.read_only = true;
+        self
+    }
+
+    pub fn shm_size(mut self, bytes: u64) -> Self {
+        self.options.shm_size = Some(bytes);
+        self
+    }
+
+    /// In place of [`Options::cpus`], a number that need not be whole.
+    pub fn cpus(mut self, number: f64) -> Result<Self> {
+        self.options.set_cpus(number.try_into()?);
+        Ok(self)
+    }
+
+    /// `NAME=SOFT[:HARD]`, such as `nofile=1024:4096`.
+    pub fn ulimit(mut self, limit: &str) -> Result<Self> {
+        self.options.limits.push(limit.parse()?);
+        Ok(self)
+    }
+
+    /// A server at which the guest's names are looked up.
+    pub fn dns(mut self, server: IpAddr) -> Self {
+        self.options.dns.push(server);
+        self
+    }
+
+    /// A domain in which short names are tried.
+    pub fn dns_search(mut self, domain: impl Into<String>) -> Self {
+        self.options.dns_search.push(domain.into());
         self
     }
 

@@ -16,11 +16,12 @@ use crate::released::name::Name;
 use crate::released::options::Options;
 use crate::released::settings::Settings;
 use crate::sandbox::Sandbox;
+use crate::update::Update;
 
 /// The way in to everything under one `BERTH_HOME`.
 #[derive(Debug, Clone)]
 pub struct Berth {
-    client: Client,
+    pub(crate) client: Client,
     settings: Arc<Settings>,
 }
 
@@ -105,7 +106,28 @@ impl Berth {
         Ok(Sandbox::new(self.client.open(&name.0)?))
     }
 
-    /// Boots a sandbox again, on its disk and with its main process. One that runs already is left alone.
+    /// A handle to a sandbox that runs. One that expires by suspension is woken for that.
+    pub async fn wake(&self, name: &Name) -> Result<Sandbox> {
+        Ok(Sandbox::new(self.client.awake(&name.0, async |sandbox| sandbox.ready().await).await?.0))
+    }
+
+    /// Begins changes to a sandbox, whether or not that runs.
+    pub fn update(&self, name: &Name) -> Update {
+        Update::new(self.client.clone(), name)
+    }
+
+    /// The guest learns of it at its next start. Handles from before no longer find the sandbox.
+    pub async fn rename(&self, name: &Name, new_name: &Name) -> Result {
+        Ok(self.client.rename(&name.0, &new_name.0).await?)
+    }
+
+    /// Stops a sandbox and boots it again. One that is removed at its end is kept.
+    pub async fn restart(&self, name: &Name, grace: Duration) -> Result<Sandbox> {
+        Ok(Sandbox::new(self.client.restart(&name.0, grace).await?))
+    }
+
+    /// Boots a sandbox again, on its disk and with its main process. One that is suspended goes on where it was, and
+    /// one that runs already is left alone.
     pub async fn start(&self, name: &Name) -> Result<Sandbox> {
         Ok(Sandbox::new(self.client.start(&name.0).await?))
     }
@@ -164,6 +186,17 @@ impl Berth {
     pub async fn fork(&self, sandbox: &Sandbox, names: &[Name]) -> Result<Vec<Sandbox>> {
         let names: Vec<_> = names.iter().map(|name| name.0.clone()).collect();
         Ok(self.client.fork(&sandbox.inner, &names).await?.into_iter().map(Sandbox::new).collect())
+    }
+
+    /// Saves a sandbox's disk, on either engine and whether or not it runs. A restore boots from it.
+    pub async fn snapshot_disk(&self, sandbox: &Name, name: &Name) -> Result {
+        Ok(self.client.snapshot_disk(&sandbox.0, &name.0).await?)
+    }
+
+    /// Boots new sandboxes on copies of a sandbox's disk.
+    pub async fn fork_disk(&self, sandbox: &Name, names: &[Name]) -> Result<Vec<Sandbox>> {
+        let names: Vec<_> = names.iter().map(|name| name.0.clone()).collect();
+        Ok(self.client.fork_disk(&sandbox.0, &names).await?.into_iter().map(Sandbox::new).collect())
     }
 
     pub fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {

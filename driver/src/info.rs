@@ -32,6 +32,12 @@ pub struct SandboxInfo {
     pub volumes: Vec<Volume>,
     pub network: Network,
     pub labels: BTreeMap<String, String>,
+    /// It is stopped with its memory saved.
+    #[serde(default)]
+    pub suspended: bool,
+    /// When its time to live will have passed.
+    #[serde(default)]
+    pub expires_at: Option<String>,
 }
 
 impl From<berth_model::SandboxInfo> for SandboxInfo {
@@ -54,6 +60,8 @@ impl From<berth_model::SandboxInfo> for SandboxInfo {
             volumes: inner.volumes.into_iter().map(Into::into).collect(),
             network: inner.network.into(),
             labels: inner.labels,
+            suspended: inner.suspended,
+            expires_at: inner.expires_at,
         }
     }
 }
@@ -115,6 +123,8 @@ pub struct SnapshotInfo {
     pub created_at: String,
     /// What its memory and disk take on the host.
     pub size_bytes: u64,
+    #[serde(default)]
+    pub disk_only: bool,
 }
 
 impl From<berth_model::SnapshotInfo> for SnapshotInfo {
@@ -125,6 +135,7 @@ impl From<berth_model::SnapshotInfo> for SnapshotInfo {
             image: inner.image,
             created_at: inner.created_at,
             size_bytes: inner.size_bytes,
+            disk_only: inner.disk_only,
         }
     }
 }
@@ -203,10 +214,20 @@ pub struct Event {
 #[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Happening {
-    Sandbox { generation: u64, state: State, reason: Option<String> },
+    Sandbox {
+        generation: u64,
+        state: State,
+        reason: Option<String>,
+    },
     ChannelOpened(ChannelInfo),
     ChannelClosed(ChannelInfo),
     ProcessEnded(ProcessInfo),
+    /// The guest's kernel has killed `kills` of what `process` is or has started, for want of memory.
+    OutOfMemory {
+        generation: u64,
+        process: Option<ProcessId>,
+        kills: u64,
+    },
 }
 
 impl From<berth_model::Event> for Event {
@@ -219,6 +240,7 @@ impl From<berth_model::Event> for Event {
             Inner::ChannelOpened(channel) => Happening::ChannelOpened(channel.into()),
             Inner::ChannelClosed(channel) => Happening::ChannelClosed(channel.into()),
             Inner::ProcessEnded(process) => Happening::ProcessEnded(process.into()),
+            Inner::OutOfMemory { generation, process, kills } => Happening::OutOfMemory { generation, process, kills },
         };
         Self { time: event.time, what }
     }

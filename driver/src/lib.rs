@@ -36,6 +36,7 @@
 
 mod builder;
 mod error;
+mod files;
 mod home;
 mod host;
 mod info;
@@ -49,13 +50,15 @@ pub mod program;
 mod released;
 mod sandbox;
 pub mod ssh;
+mod storage;
 pub mod text;
+mod update;
 
-pub use berth_client::{Input, Output, Remote};
+pub use berth_client::{ChangeKind, FileChange, Input, Output, Remote, TaskInfo, Times, Usage, UsageKind, VolumeInfo};
 pub use berth_image as image;
 pub use berth_model::{
-    Account, ChannelState, Engine, ExitStatus, Fixtures, GuestFile, LogLevel, Offsets, OnDisconnect, Position,
-    ProcessEvent, ProcessId, ProcessState, Side, Stream, View, WindowSize,
+    Account, ChannelState, Engine, ExitStatus, Fixtures, GuestFile, LogLevel, Offsets, OnDisconnect, OnExpire,
+    Position, ProcessEvent, ProcessId, ProcessState, Side, Stream, View, WindowSize,
 };
 pub use builder::SandboxBuilder;
 pub use error::{Error, Result};
@@ -72,3 +75,4 @@ pub use released::refusal::Refusal;
 pub use released::settings::Settings;
 pub use released::state::State;
 pub use sandbox::{Events, Forward, Sandbox};
+pub use update::Update;

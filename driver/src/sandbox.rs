@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use berth_client::{TaskInfo, Times};
 use berth_model::{ProcessId, View};
 use tokio::net::UnixStream;
 
@@ -64,6 +65,31 @@ impl Sandbox {
     /// Signals a process's group, and returns once the guest has done so.
     pub async fn signal(&self, id: &ProcessId, signal: u8) -> Result {
         Ok(self.inner.signal(id, signal).await?)
+    }
+
+    /// Signals all that a process has started, also after its exit. After SIGKILL it returns once they are gone.
+    pub async fn signal_tree(&self, id: &ProcessId, signal: u8) -> Result {
+        Ok(self.inner.signal_tree(id, signal).await?)
+    }
+
+    /// Kills all of a process, and forgets its status and its output, so that its id can start another.
+    pub async fn retire(&self, id: &ProcessId) -> Result {
+        Ok(self.inner.retire(id).await?)
+    }
+
+    /// The Linux processes in the guest, up to 4,096.
+    pub async fn tasks(&self) -> Result<Vec<TaskInfo>> {
+        Ok(self.inner.tasks().await?)
+    }
+
+    /// When the host got each part of a process's output, as far as it has recorded that.
+    pub fn output_times(&self, id: &ProcessId) -> Result<Times> {
+        Ok(self.inner.output_times(id)?)
+    }
+
+    /// Saves its memory beside its disk, and ends the VM. [`Berth::start`](crate::Berth::start) goes on from there.
+    pub async fn suspend(&self) -> Result {
+        Ok(self.inner.suspend().await?)
     }
 
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {

@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
 use berth_protocol::accounts::{self, User};
+use berth_protocol::{Code, Refusal};
 use tracing::warn;
 
 /// An account file's text; empty if there is none.
@@ -23,4 +24,8 @@ pub fn read(path: &str) -> String {
 
 pub fn find(user: &str) -> Result<User, accounts::Unknown> {
     accounts::find(user, &read("/etc/passwd"), &read("/etc/group"))
+}
+
+pub fn find_or_refuse(user: &str) -> Result<User, Refusal> {
+    find(user).map_err(|error| Refusal::new(Code::NoSuchUser, error))
 }

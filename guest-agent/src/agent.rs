@@ -4,9 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use berth_runtime::supervisor::Supervisor;
+use parking_lot::Mutex;
 
+use crate::cgroup::Table;
 use crate::children::Children;
 use crate::disk::Disk;
+use crate::extras::Extras;
+use crate::freezer::Freezer;
+use crate::mounts::Volumes;
 use crate::net::Network;
 use crate::outbox::Outbox;
 use crate::processes::Processes;
@@ -15,6 +20,9 @@ use crate::tickets::Tickets;
 
 pub struct Agent {
     pub disk: Disk,
+    pub volumes: Volumes,
+    pub extras: Mutex<Extras>,
+    pub freezer: Freezer,
     pub children: Arc<Children>,
     pub processes: Arc<Processes>,
     pub network: Network,
@@ -34,7 +42,19 @@ impl Agent {
         let reaper = children.clone();
         supervisor.watch("reaper", async move { reaper.reap().await });
         let processes = Arc::new(Processes::new(memory.total, children.clone(), outbox.clone()));
+        supervisor.watch("memory", processes.trees.clone().watch_memory(Table::of_memory_events()?));
         let network = Network::start(&supervisor, &outbox).context("setting up the network")?;
-        Ok(Self { disk, children, processes, network, outbox, tickets: Tickets::default(), supervisor })
+        Ok(Self {
+            disk,
+            volumes: Volumes::default(),
+            extras: Mutex::default(),
+            freezer: Freezer::default(),
+            children,
+            processes,
+            network,
+            outbox,
+            tickets: Tickets::default(),
+            supervisor,
+        })
     }
 }

@@ -5,14 +5,18 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use berth_protocol::budget_for;
 use nix::mount::{MsFlags, mount};
 use parking_lot::Mutex;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
-use crate::files::unless_absent;
+use crate::files::{path_of, unless_absent};
 use crate::root::{Memory, figure};
 
 /// `work` is mounted over the root cgroup, so that programs find their limits where a container has them.
@@ -32,17 +36,77 @@ pub struct Cgroup {
     /// Kept open, because both are read after every process.
     events: File,
     memory_events: File,
-    killed: std::sync::atomic::AtomicBool,
+    /// It was killed, or lies outside `work`.
+    single_use: AtomicBool,
+    reported_kills: AtomicU64,
 }
 
 impl Cgroup {
+    fn create(path: String, max_tasks: u64) -> io::Result<Self> {
+        fs::create_dir(&path)?;
+        fs::write(format!("{path}/pids.max"), max_tasks.to_string())?;
+        let open = |name| File::open(format!("{path}/{name}"));
+        let (folder, events, memory_events) = (open(".")?, open("cgroup.events")?, open("memory.events")?);
+        Ok(Self { folder, events, memory_events, path, single_use: false.into(), reported_kills: 0.into() })
+    }
+
+    /// The last part of its path.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
     pub fn kill(&self) {
-        self.killed.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.single_use.store(true, Ordering::Relaxed);
         kill_tree(&self.path);
     }
 
+    pub fn is_populated(&self) -> bool {
+        read_again(&self.events, "populated") == Some(1)
+    }
+
+    pub async fn emptied(&self) -> io::Result<()> {
+        Table::watch(&format!("{}/cgroup.events", self.path))?.until("populated", |value| value == 0).await.map(drop)
+    }
+
+    fn kills(&self) -> u64 {
+        read_again(&self.memory_events, "oom_kill").unwrap_or(0)
+    }
+
     pub fn met_oom(&self) -> bool {
-        read_again(&self.memory_events, "oom_kill").is_some_and(|kills| kills > 0)
+        self.kills() > 0
+    }
+
+    /// The kills for memory since this was last asked.
+    pub fn take_kills(&self) -> u64 {
+        let kills = self.kills();
+        kills.saturating_sub(self.reported_kills.swap(kills, Ordering::Relaxed))
+    }
+}
+
+/// One of a cgroup's files of figures, whose changes the kernel announces.
+pub struct Table(AsyncFd<File>);
+
+impl Table {
+    fn watch(path: &str) -> io::Result<Self> {
+        let file = File::open(path)?;
+        // SAFETY: a `File` has one descriptor for as long as it lives.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }?))
+    }
+
+    /// It has `oom_kill` for all processes together.
+    pub fn of_memory_events() -> io::Result<Self> {
+        Self::watch(&format!("{WORK}/memory.events"))
+    }
+
+    /// Returns the figure once it is as wanted.
+    pub async fn until(&self, key: &str, wanted: impl Fn(u64) -> bool) -> io::Result<u64> {
+        loop {
+            let value = read_again(self.0.get_ref(), key).ok_or(io::ErrorKind::NotFound)?;
+            if wanted(value) {
+                return Ok(value);
+            }
+            self.0.ready(Interest::PRIORITY).await?.clear_ready();
+        }
     }
 }
 
@@ -73,6 +137,8 @@ struct Pool {
 
 #[derive(Debug)]
 pub struct Cgroups {
+    /// The cgroup above `work`.
+    root: File,
     max_tasks: u64,
     memory_limit: u64,
     pool: Mutex<Pool>,
@@ -81,6 +147,7 @@ pub struct Cgroups {
 impl Cgroups {
     pub fn new(memory: Memory) -> io::Result<Self> {
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", CONTROLLERS)?;
+        let root = File::open("/sys/fs/cgroup")?;
         fs::create_dir("/sys/fs/cgroup/work")?;
         mount(Some("/sys/fs/cgroup/work"), WORK, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
         fs::write(format!("{WORK}/pids.max"), MAX_TASKS)?;
@@ -88,7 +155,7 @@ impl Cgroups {
         let limit = memory.available.saturating_sub(budget_for(memory.total) + (8 << 20)).max(memory.available / 2);
         fs::write(format!("{WORK}/memory.max"), limit.to_string())?;
         // Few enough that a fork bomb meets this limit before the one on memory.
-        let cgroups = Self { max_tasks: memory.total >> 19, memory_limit: limit, pool: Mutex::default() };
+        let cgroups = Self { root, max_tasks: memory.total >> 19, memory_limit: limit, pool: Mutex::default() };
         cgroups.release(cgroups.take()?);
         Ok(cgroups)
     }
@@ -101,15 +168,19 @@ impl Cgroups {
             }
         }
         pool.made += 1;
-        let path = format!("{WORK}/{}", pool.made);
-        fs::create_dir(&path)?;
-        fs::write(format!("{path}/pids.max"), self.max_tasks.to_string())?;
-        let open = |name| File::open(format!("{path}/{name}"));
-        let (folder, events, memory_events) = (open(".")?, open("cgroup.events")?, open("memory.events")?);
-        Ok(Cgroup { folder, events, memory_events, path, killed: false.into() })
+        Cgroup::create(format!("{WORK}/{}", pool.made), self.max_tasks)
     }
 
-    pub fn release(&self, cgroup: Cgroup) {
+    /// One beside `work`, which runs on while that is frozen.
+    pub fn take_outside(&self) -> io::Result<Cgroup> {
+        let mut pool = self.pool.lock();
+        pool.made += 1;
+        let path = format!("{}/{}", path_of(self.root.as_raw_fd()).display(), pool.made);
+        Ok(Cgroup { single_use: true.into(), ..Cgroup::create(path, self.max_tasks)? })
+    }
+
+    /// Fits the limit on memory to what the process has left. Tells whether it met that limit.
+    pub fn after_process(&self, cgroup: &Cgroup) -> bool {
         let mut pool = self.pool.lock();
         let met_oom = cgroup.met_oom();
         if met_oom || pool.limit_is_raised {
@@ -118,8 +189,14 @@ impl Cgroups {
                 Err(error) => warn!(%error, "cannot adjust the limit on memory"),
             }
         }
+        met_oom
+    }
+
+    pub fn release(&self, cgroup: Cgroup) {
+        let met_oom = self.after_process(&cgroup);
+        let mut pool = self.pool.lock();
         // Some kernels kill whatever is cloned into a cgroup that was once killed.
-        let fresh = !cgroup.killed.load(std::sync::atomic::Ordering::Relaxed) && !met_oom;
+        let fresh = !cgroup.single_use.load(Ordering::Relaxed) && !met_oom;
         if fresh && pool.spare.len() < SPARE && read_again(&cgroup.events, "populated") == Some(0) {
             pool.spare.push(cgroup);
         } else {
@@ -160,4 +237,13 @@ pub fn freeze_all(frozen: bool) -> io::Result<()> {
 
 pub fn cpu_micros() -> io::Result<u64> {
     read("cpu.stat", "usage_usec")
+}
+
+pub async fn all_frozen() -> io::Result<()> {
+    Table::watch(&format!("{WORK}/cgroup.events"))?.until("frozen", |value| value == 1).await.map(drop)
+}
+
+pub fn limit_cpu(thousandths: u32) -> io::Result<()> {
+    const PERIOD_MICROS: u32 = 100_000;
+    fs::write(format!("{WORK}/cpu.max"), format!("{} {PERIOD_MICROS}", thousandths * (PERIOD_MICROS / 1000)))
 }

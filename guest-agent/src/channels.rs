@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use berth_protocol::accounts::User;
 use berth_protocol::{
     Close, Code, CopyJob, Frame, FrameError, Message, Position, ProcessId, ProcessSpec, ReaderId, Refusal, Request,
     Side, Stream, View,
@@ -17,8 +16,7 @@ use tokio::net::TcpStream;
 use tracing::{debug, warn};
 
 use crate::agent::Agent;
-use crate::children::{Command, Terminal};
-use crate::helper::HELPER;
+use crate::children::{Command, Role, Terminal};
 use crate::processes::{Handle, Start};
 use crate::vsock_buffers::{self, Window};
 use crate::{accounts, net, ssh, stream};
@@ -60,7 +58,7 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
 fn command(agent: &Agent, spec: ProcessSpec) -> Result<Command, Refusal> {
     let defaults = agent.children.defaults.lock();
     let argv: Vec<Vec<u8>> = spec.argv.into_iter().map(Into::into).collect();
-    let user = find_user(spec.user.as_ref().unwrap_or(&defaults.user))?;
+    let user = accounts::find_or_refuse(spec.user.as_ref().unwrap_or(&defaults.user))?;
     let terminal = spec.terminal.map(Terminal::open).transpose();
     let terminal = terminal.map_err(|error| Refusal::new(Code::GuestFailed, error))?;
     Ok(Command {
@@ -71,25 +69,16 @@ fn command(agent: &Agent, spec: ProcessSpec) -> Result<Command, Refusal> {
         user,
         terminal,
         stdin: spec.stdin,
+        role: Role::Workload,
     })
-}
-
-fn find_user(name: &str) -> Result<User, Refusal> {
-    accounts::find(name).map_err(|error| Refusal::new(Code::NoSuchUser, error))
 }
 
 async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusal> {
     static COPIES: AtomicU64 = AtomicU64::new(0);
     let id = ProcessId::internal(COPIES.fetch_add(1, Ordering::Relaxed));
-    let (verb, path, stdin) = match job {
-        CopyJob::Pack { source } => ("pack", source, false),
-        CopyJob::Unpack { destination } => ("unpack", destination, true),
-    };
-    let argv = vec!["berth-copy".into(), verb.into(), path];
-    let user = find_user("0")?;
-    let command =
-        Command { program: HELPER.into(), argv, env: Vec::new(), workdir: "/".into(), user, terminal: None, stdin };
-    let start = Start { command: Ok(command), timeout: None, helper: true };
+    let stdin = job.takes_input();
+    let _still = if job.freezes() { Some(agent.freezer.hold(id.clone()).await?) } else { None };
+    let start = Start { command: crate::copy::command(&agent.disk, job), timeout: None, helper: true };
     let helper =
         attach(agent, link, id.clone(), Some(start), View::Follow { from: Position::START, input: stdin }).await?;
     // If the client left early, the helper finds its streams closed, and removes its unfinished file.

@@ -25,7 +25,7 @@ use tracing::warn;
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::root::Memory;
 use crate::shares::Barrier;
-use crate::spawn::{self, Program, Step};
+use crate::spawn::{self, Limit, Program, Step};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -35,6 +35,16 @@ pub struct Defaults {
     pub env: Vec<(String, String)>,
     pub workdir: Option<String>,
     pub user: String,
+    pub limits: Vec<Limit>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Workload,
+    /// The sandbox's limits on resources do not apply to it.
+    Helper,
+    /// A helper that also runs while all else is frozen.
+    Exporter,
 }
 
 pub struct Command {
@@ -46,6 +56,7 @@ pub struct Command {
     pub user: User,
     pub terminal: Option<Terminal>,
     pub stdin: bool,
+    pub role: Role,
 }
 
 pub struct Child {
@@ -172,6 +183,11 @@ impl Children {
         }
     }
 
+    /// For a cgroup whose process has ended, and which is not released yet.
+    pub fn fit_memory_limit(&self, cgroup: &Cgroup) {
+        self.cgroups.after_process(cgroup);
+    }
+
     /// Gives up one hold on a cgroup. The last returns it to the pool.
     pub fn release(&self, cgroup: Arc<Cgroup>) {
         if let Some(cgroup) = Arc::into_inner(cgroup) {
@@ -208,7 +224,7 @@ impl Children {
     }
 
     fn begin(&self, command: Command) -> io::Result<(Child, spawn::Starting)> {
-        let Command { program, argv, env, workdir, user, terminal, stdin } = command;
+        let Command { program, argv, env, workdir, user, terminal, stdin, role } = command;
         let is_terminal = terminal.is_some();
         let all = self.environment(&user, is_terminal, env);
         let candidates = candidates(program, &all["PATH"]);
@@ -231,8 +247,9 @@ impl Children {
             groups: user.groups,
             stdio,
             terminal: is_terminal,
+            limits: if role == Role::Workload { self.defaults.lock().limits.clone() } else { Vec::new() },
         };
-        let cgroup = self.cgroups.take()?;
+        let cgroup = if role == Role::Exporter { self.cgroups.take_outside() } else { self.cgroups.take() }?;
         let starting = match spawn::start(program, cgroup.folder.as_fd()) {
             Ok(starting) => starting,
             Err(error) => {

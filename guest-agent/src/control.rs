@@ -82,7 +82,21 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer, Refusa
         Question::Usage => return usage(agent).map(Answer::Usage).map_err(guest_failed),
         Question::KernelLog => return kernel_log().map(Answer::KernelLog).map_err(guest_failed),
         Question::Setup(setup) => setup::apply(agent, *setup).map_err(setup_failed)?,
-        Question::Freeze(frozen) => cgroup::freeze_all(frozen).map_err(guest_failed)?,
+        Question::Prepare(extras) => *agent.extras.lock() = extras.into(),
+        Question::Freeze(frozen) => agent.freezer.set_for_snapshot(frozen).map_err(guest_failed)?,
+        Question::Tasks => {
+            let trees = agent.processes.trees.clone();
+            return spawn_blocking(move || trees.tasks())
+                .await
+                .map_err(guest_failed)?
+                .map(Answer::Tasks)
+                .map_err(guest_failed);
+        }
+        Question::SignalTree(id, signal) => {
+            // That waits for a start which is under way.
+            agent.processes.find(&id).await?;
+            agent.processes.trees.signal(&id, signal.into()).await?;
+        }
         Question::Signal(id, signal) => {
             if !agent.processes.find(&id).await?.signal(signal.into()) {
                 return Err(Refusal::new(Code::ProcessEnded, format!("process {id} has already exited")));
@@ -92,7 +106,8 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer, Refusa
             end_processes(agent, grace, main_signal).await;
             // On a thread, so that the processes' last output and the heartbeat do not wait for the disk.
             let agent = agent.clone();
-            let flushed = spawn_blocking(move || agent.disk.flush()).await.map_err(guest_failed)?;
+            let flushed =
+                spawn_blocking(move || agent.disk.flush().and(agent.volumes.close())).await.map_err(guest_failed)?;
             flushed.map_err(|error| guest_failed(format_args!("a write in the guest has failed ({error})")))?;
         }
         Question::Flush => spawn_blocking(nix::unistd::sync).await.map_err(guest_failed)?,
@@ -146,6 +161,12 @@ fn step_clock(micros: i64) {
 
 async fn end_processes(agent: &Agent, grace: Duration, main_signal: u8) {
     agent.children.start_no_more();
+    // A process that is frozen for one could not end by itself.
+    for id in agent.freezer.exporters() {
+        if let Ok(exporter) = agent.processes.find(&id).await {
+            exporter.kill();
+        }
+    }
     // Whatever outlasts the grace is killed.
     let _ = timeout(grace, ask_to_end(agent, main_signal)).await;
     cgroup::kill_all();

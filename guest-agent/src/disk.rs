@@ -5,15 +5,22 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::fstatvfs;
 use tracing::warn;
 
-use crate::files::{make_folder, unless_absent};
+use crate::files::{make_folder, path_of, unless_absent};
+
+/// A new disk is a sparse file and so reads as zeros, which Linux need not write.
+pub const EXT4_OPTIONS: &str = "discard,noinit_itable,no_prefetch_block_bitmaps";
+const EXT4_IOC_RESIZE_FS: u64 = 0x4008_6610;
+const SECTORS_PER_BLOCK: u64 = 8;
 
 const RESERVE: &str = "reserve";
 /// Folders, because each takes both an inode and a block.
@@ -24,6 +31,8 @@ const EXPENDABLE: [&str; 3] = ["upper/etc/hostname", "upper/etc/hosts", "upper/e
 #[derive(Debug)]
 pub struct Disk {
     root: File,
+    /// The root of the image, which has no path either.
+    image: File,
     /// A workload may have changed its files.
     used: AtomicBool,
     reserve_is_due: AtomicBool,
@@ -31,7 +40,7 @@ pub struct Disk {
 
 impl Disk {
     /// `path` is where it has just been mounted. This makes sure of room for the boot.
-    pub fn prepare(path: &Path) -> Result<Self> {
+    pub fn prepare(path: &Path, image: File) -> Result<Self> {
         let root = File::open(path)?;
         let used = path.join("upper").try_exists()?;
         let space = fstatvfs(&root)?;
@@ -41,7 +50,27 @@ impl Disk {
         } else {
             make_reserve(path).context("setting room aside")?;
         }
-        Ok(Self { root, used: used.into(), reserve_is_due: cramped.into() })
+        Ok(Self { root, image, used: used.into(), reserve_is_due: cramped.into() })
+    }
+
+    /// Of the image's root and of the disk's, for a helper.
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.image.as_raw_fd(), self.root.as_raw_fd()]
+    }
+
+    /// Makes the file system as large as the disk, if it is not.
+    pub fn grow(&self) -> Result<()> {
+        let blocks = fs::read_to_string("/sys/block/vdb/size")?.trim().parse::<u64>()? / SECTORS_PER_BLOCK;
+        let remount = |option: &str| {
+            let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOATIME;
+            mount(None::<&str>, &path_of(self.root.as_raw_fd()), None::<&str>, flags, Some(option))
+        };
+        // Unless it may clear the new inode tables later, Linux writes all of them now.
+        remount("init_itable")?;
+        // SAFETY: the request reads one 64-bit integer.
+        let grown = Errno::result(unsafe { libc::ioctl(self.root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) });
+        remount("noinit_itable")?;
+        Ok(grown.map(drop)?)
     }
 
     pub fn is_used(&self) -> bool {
@@ -64,7 +93,7 @@ impl Disk {
     pub fn hand_over(&self) {
         self.used.store(true, Ordering::Relaxed);
         if self.reserve_is_due.swap(false, Ordering::Relaxed)
-            && let Err(error) = make_reserve(&PathBuf::from(format!("/proc/self/fd/{}", self.root.as_raw_fd())))
+            && let Err(error) = make_reserve(&path_of(self.root.as_raw_fd()))
         {
             warn!(%error, "cannot set room aside for the next boot");
         }

@@ -2,10 +2,16 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::RawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tracing::warn;
+
+/// A way to something that is open, and may have no other.
+pub fn path_of(fd: RawFd) -> PathBuf {
+    format!("/proc/self/fd/{fd}").into()
+}
 
 pub fn make_folder(path: impl AsRef<Path>) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)

@@ -8,10 +8,16 @@ mod cgroup;
 mod channels;
 mod children;
 mod control;
+mod copy;
 mod disk;
+mod extract;
+mod extras;
 mod files;
 mod fixtures;
+mod freezer;
 mod helper;
+mod layer;
+mod mounts;
 mod net;
 mod outbox;
 mod processes;
@@ -23,7 +29,9 @@ mod shares;
 mod spawn;
 mod ssh;
 mod stream;
+mod tasks;
 mod tickets;
+mod trees;
 mod vsock_buffers;
 
 use std::convert::Infallible;
@@ -54,7 +62,12 @@ fn main() -> ExitCode {
     match helper::run(&arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error}");
+            // A copy's own errors include their causes.
+            if error.is::<berth_runtime::copy::CopyError>() {
+                eprintln!("{error}");
+            } else {
+                eprintln!("{error:#}");
+            }
             ExitCode::FAILURE
         }
     }

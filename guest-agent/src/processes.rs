@@ -20,6 +20,7 @@ use crate::cgroup::Cgroup;
 use crate::children::{self, Child, Children, Command};
 use crate::outbox::Outbox;
 use crate::screen::Screen;
+use crate::trees::Trees;
 
 /// The pipes of bulk streams. What waits in one is charged to its writer, which for input is the agent.
 const OUTPUT_PIPE: i32 = 1 << 20;
@@ -60,6 +61,7 @@ struct State {
 pub struct Processes {
     state: Mutex<State>,
     started: Notify,
+    pub trees: Arc<Trees>,
     children: Arc<Children>,
     outbox: Arc<Outbox>,
 }
@@ -85,6 +87,7 @@ impl Processes {
         Self {
             state: Mutex::new(State { table, live: BTreeMap::new(), starting: HashSet::new() }),
             started: Notify::new(),
+            trees: Arc::new(Trees::new(children.clone(), outbox.clone())),
             children,
             outbox,
         }
@@ -163,6 +166,9 @@ impl Processes {
         });
         state.live.insert(key, live.clone());
         let handle = Handle { processes: self.clone(), live };
+        if !start.helper {
+            self.trees.add(id, child.cgroup.clone());
+        }
         tokio::spawn(handle.clone().tend(child, start.timeout, start.helper));
         Ok(handle)
     }
@@ -273,9 +279,11 @@ impl Handle {
         drop(stdout);
         let end = async {
             let Some(status) = self.await_exit(exit, &cgroup, timeout).await else { return };
+            self.processes.trees.report_kills(&cgroup);
             self.record_exit(status, helper);
             // The clients hear first.
             tokio::task::yield_now().await;
+            self.processes.trees.exited(&cgroup);
             self.processes.children.release(cgroup);
         };
         tokio::join!(end, self.read(Stream::Stdout), self.read(Stream::Stderr), self.write(stdin));

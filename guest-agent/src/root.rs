@@ -1,6 +1,6 @@
 //! The guest's file systems: the image under the sandbox's disk, moved onto `/`.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::{chroot, symlink};
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::sys::stat::{Mode, umask};
 
-use crate::disk::Disk;
+use crate::disk::{Disk, EXT4_OPTIONS};
 use crate::files::{clear_way, make_folder, move_aside};
 
 #[derive(Debug, Clone, Copy)]
@@ -39,8 +39,8 @@ pub fn mount_all() -> Result<Disk> {
     let (none, plain) = (MsFlags::empty(), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
     mount_at("/dev", "devtmpfs", "dev", MsFlags::MS_NOSUID, "")?;
     mount_at("/image", "erofs", "/dev/vda", MsFlags::MS_RDONLY, "")?;
-    mount_at("/disk", "ext4", "/dev/vdb", MsFlags::MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps")?;
-    let disk = Disk::prepare(Path::new("/disk"))?;
+    mount_at("/disk", "ext4", "/dev/vdb", MsFlags::MS_NOATIME, EXT4_OPTIONS)?;
+    let disk = Disk::prepare(Path::new("/disk"), File::open("/image")?)?;
     make_folder("/disk/upper").and_then(|()| make_folder("/disk/work"))?;
     // Without the last three, renaming a folder of the image fails, its hard links come apart, and a listing and
     // `stat` disagree on inode numbers.
@@ -74,4 +74,14 @@ pub fn mount_all() -> Result<Disk> {
     // Programs take this device to mean that they can reach their own vsock address, and then wait for good.
     fs::remove_file("/dev/vsock").context("removing /dev/vsock")?;
     Ok(disk)
+}
+
+pub fn set_read_only(read_only: bool) -> nix::Result<()> {
+    let access = if read_only { MsFlags::MS_RDONLY } else { MsFlags::empty() };
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | access, None::<&str>)
+}
+
+pub fn resize_shm(bytes: u64) -> nix::Result<()> {
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount(None::<&str>, "/dev/shm", None::<&str>, flags, Some(format!("size={bytes}").as_str()))
 }

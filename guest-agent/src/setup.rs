@@ -12,44 +12,76 @@ use nix::time::ClockId;
 use crate::agent::Agent;
 use crate::children::Defaults;
 use crate::disk::Disk;
+use crate::extras::Extras;
 use crate::files::{make_folder, put};
-use crate::{accounts, cgroup, fixtures, net, shares};
+use crate::mounts::{self, Mount, Source};
+use crate::{accounts, cgroup, fixtures, net, root};
 
 pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
     ClockId::CLOCK_REALTIME.set_time(TimeSpec::from_duration(setup.since_epoch)).context("setting the clock")?;
     reseed(setup.entropy).context("seeding the entropy pool")?;
     let disk = &agent.disk;
-    write_names(disk, &setup)?;
-    let mut defaults = agent.children.defaults.lock();
-    // After a restore the rest is in place already.
-    if defaults.env.is_empty() {
-        fixtures::apply(agent, &setup.fixtures)?;
-        if !setup.shares.is_empty() {
-            let barrier = shares::mount_all(disk, &agent.supervisor, &setup.shares).context("mounting the shares")?;
-            *agent.children.shares.lock() = Some(barrier);
-        }
-        if let Some(user) = &setup.user {
-            disk.tolerate(accounts::find(user).map(drop).map_err(Into::into))?;
-        }
-        if let Some(workdir) = &setup.workdir {
-            disk.tolerate(make_folder(workdir).context("making the working folder"))?;
-        }
+    let extras = agent.extras.lock();
+    if extras.grows_disk {
+        disk.tolerate(disk.grow().context("growing the disk"))?;
     }
-    let env = [("HOSTNAME".into(), setup.hostname)].into_iter().chain(setup.env).collect();
-    *defaults = Defaults { env, workdir: setup.workdir, user: setup.user.unwrap_or_default() };
+    if extras.read_only_root {
+        root::set_read_only(false)?;
+    }
+    write_names(disk, &setup, &extras.search_domains)?;
+    // After a restore the rest is in place already.
+    if agent.children.defaults.lock().env.is_empty() {
+        furnish(agent, &setup, &extras)?;
+    }
+    if extras.read_only_root {
+        root::set_read_only(true).context("making the root read-only")?;
+    }
+    *agent.children.defaults.lock() = Defaults {
+        env: [("HOSTNAME".into(), setup.hostname)].into_iter().chain(setup.env).collect(),
+        workdir: setup.workdir,
+        user: setup.user.unwrap_or_default(),
+        limits: extras.limits.clone(),
+    };
     disk.hand_over();
-    Ok(cgroup::freeze_all(false)?)
+    Ok(agent.freezer.set_for_snapshot(false)?)
+}
+
+/// What a guest needs once, after its boot.
+fn furnish(agent: &Agent, setup: &Setup, extras: &Extras) -> Result<()> {
+    let disk = &agent.disk;
+    fixtures::apply(agent, &setup.fixtures)?;
+    if let Some(bytes) = extras.shm_size {
+        root::resize_shm(bytes).context("sizing /dev/shm")?;
+    }
+    if let Some(thousandths) = extras.cpu_quota {
+        cgroup::limit_cpu(thousandths).context("limiting the CPUs")?;
+    }
+    let mut all = extras.mounts.clone();
+    for share in setup.shares.iter().cloned() {
+        all.push(Mount { source: Source::Share(share.tag), target: share.target, read_only: share.read_only });
+    }
+    let user = || accounts::find(setup.user.as_ref()?).ok();
+    *agent.children.shares.lock() = mounts::mount_all(disk, &agent.volumes, &agent.supervisor, all, user)?;
+    if let Some(user) = &setup.user {
+        disk.tolerate(accounts::find(user).map(drop).map_err(Into::into))?;
+    }
+    if let Some(workdir) = &setup.workdir {
+        disk.tolerate(make_folder(workdir).context("making the working folder"))?;
+    }
+    Ok(())
 }
 
 /// Tells the guest its name, and where to look up others.
-fn write_names(disk: &Disk, setup: &Setup) -> Result<()> {
+fn write_names(disk: &Disk, setup: &Setup, search_domains: &[String]) -> Result<()> {
     let name = &setup.hostname;
     nix::unistd::sethostname(name).context("setting the host name")?;
     let more: String = setup.fixtures.hosts.iter().map(|line| format!("{line}\n")).collect();
     let hosts = format!(
         "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{GUEST_IPV4}\t{name}\n{HOST_ALIAS_ADDRESS}\t{HOST_ALIAS}\n{more}"
     );
-    let resolver = format!("nameserver {}\noptions edns0\n", net::RESOLVER.ip());
+    let search =
+        if search_domains.is_empty() { String::new() } else { format!("search {}\n", search_domains.join(" ")) };
+    let resolver = format!("nameserver {}\n{search}options edns0\n", net::RESOLVER.ip());
     for (path, text) in [("/etc/hostname", format!("{name}\n")), ("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)]
     {
         disk.tolerate(put(path, 0o644, &text).with_context(|| format!("writing {path}")))?;

@@ -31,6 +31,13 @@ pub struct Program {
     pub groups: Vec<u32>,
     pub stdio: [OwnedFd; 3],
     pub terminal: bool,
+    pub limits: Vec<Limit>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub resource: u32,
+    pub soft_and_hard: [u64; 2],
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -136,6 +143,9 @@ fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> 
     prepare(SYS_rt_sigaction, [SIGPIPE as usize, zeros.as_ptr() as usize, 0, 8])?;
     prepare(SYS_rt_sigprocmask, [SIG_SETMASK as usize, zeros.as_ptr() as usize, 0, 8])?;
     prepare(SYS_setrlimit, [RLIMIT_NOFILE as usize, open_files.as_ptr() as usize, 0, 0])?;
+    for limit in &program.limits {
+        prepare(SYS_setrlimit, [limit.resource as usize, limit.soft_and_hard.as_ptr() as usize, 0, 0])?;
+    }
     prepare(SYS_setgroups, [program.groups.len(), program.groups.as_ptr() as usize, 0, 0])?;
     prepare(SYS_setgid, [program.gid as usize, 0, 0, 0])?;
     run(Step::Workdir, SYS_chdir, [program.workdir.as_ptr() as usize, 0, 0, 0])?;

@@ -11,7 +11,7 @@ use crate::ports::MAKE_TREE;
 use crate::ssh::configure;
 
 /// `cap_dac_override,cap_fowner=ep`, whose mask is the byte of a newline.
-const CAPABILITY: [u8; 20] = [1, 0, 0, 2, b'\n', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+pub const CAPABILITY: [u8; 20] = [1, 0, 0, 2, b'\n', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
 pub fn debian(options: &str) -> Home {
     let home = Home::new();

@@ -283,6 +283,11 @@ impl Home {
         self.json("inspect s")["state"].as_str().unwrap().into()
     }
 
+    /// What a path under this home takes on the disk.
+    pub fn size(&self, path: &str) -> u64 {
+        self.shell(&format!("du -sB1 {path} | cut -f 1")).ok().trim().parse().unwrap()
+    }
+
     pub fn pid(&self, part: &str) -> i64 {
         self.json("inspect s")[format!("{part}_pid")].as_i64().unwrap()
     }

@@ -4,11 +4,15 @@
 
 mod boot;
 mod channels;
+mod commits;
 mod damage;
 mod debian;
+mod docker;
+mod expiry;
 mod faults;
 mod formats;
 mod gateway;
+mod guide;
 mod hardship;
 mod harness;
 mod honesty;
@@ -25,4 +29,9 @@ mod released;
 mod sessions;
 mod shares;
 mod ssh;
+mod stopped;
+mod suspension;
+mod trees;
+mod updates;
+mod volumes;
 mod workload;

@@ -1,16 +1,25 @@
 //! The commands and their help.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
-use std::str::FromStr;
+use std::time::Duration;
 
-use berth_client::image::Source;
-use berth_client::{Name, Port, Position, ProcessId, text};
+use berth_client::image::{Reference, Source};
+use berth_client::{Name, Port, Position, text};
 use clap::{Args, Parser, Subcommand};
 
+use crate::example::example;
+use crate::filter::{Filter, Selection};
+use crate::listing::{ObjectStyle, Style};
+use crate::logs::LogsArgs;
 use crate::options::{CreateArgs, ExecArgs, RunArgs};
+use crate::shape::duration;
 use crate::smoke::SmokeArgs;
 use crate::ssh::SshArgs;
+use crate::target::Target;
+
+use crate::transfer::CopyArgs;
+use crate::update::UpdateArgs;
+use crate::volumes::VolumeCommand;
 
 /// Runs untrusted code in Linux microVMs
 #[derive(Debug, Parser)]
@@ -18,22 +27,6 @@ use crate::ssh::SshArgs;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-}
-
-/// `S/ID`, or `S` for the main process.
-#[derive(Debug, Clone)]
-pub struct Target {
-    pub sandbox: Name,
-    pub id: ProcessId,
-}
-
-impl FromStr for Target {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let (sandbox, id) = text.split_once('/').unwrap_or((text, "main"));
-        Ok(Self { sandbox: sandbox.parse()?, id: id.parse()? })
-    }
 }
 
 fn position(text: &str) -> Result<Position, &'static str> {
@@ -49,10 +42,8 @@ pub struct Format {
     pub json: bool,
 }
 
-macro_rules! example {
-    ($text:literal) => {
-        concat!("Example:\n  berth ", $text)
-    };
+fn guest_port(text: &str) -> Result<u16, &'static str> {
+    text.strip_suffix("/tcp").unwrap_or(text).parse().map_err(|_| "write a TCP port, such as 80")
 }
 
 // Deferred, so that a start builds the options of one command only.
@@ -82,22 +73,13 @@ pub enum Command {
     },
     /// Print a process's kept output
     #[command(after_help = example!("logs -f dev/build"))]
-    Logs {
-        /// Go on until it exits
-        #[arg(short, long)]
-        follow: bool,
-        /// Print the guest kernel's log instead
-        #[arg(long, conflicts_with = "follow")]
-        console: bool,
-        /// Print the log of the sandbox's keeper and vmm instead
-        #[arg(long, conflicts_with_all = ["follow", "console"])]
-        keeper: bool,
-        #[arg(value_name = "S[/ID]")]
-        process: Target,
-    },
+    Logs(LogsArgs),
     /// Wait for a process, and exit with its status
     #[command(after_help = example!("wait dev/build"))]
     Wait {
+        /// Give up after this long with status 124, and leave the process running
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        timeout: Option<Duration>,
         #[arg(value_name = "S[/ID]")]
         process: Target,
     },
@@ -107,6 +89,9 @@ pub enum Command {
         /// A name or a number
         #[arg(short, long, default_value = "KILL", value_parser = text::signal)]
         signal: u8,
+        /// Signal all that it has started, also if it has exited
+        #[arg(long)]
+        tree: bool,
         #[arg(value_name = "S[/ID]")]
         process: Target,
     },
@@ -116,8 +101,26 @@ pub enum Command {
         /// Include stopped and crashed ones
         #[arg(short, long)]
         all: bool,
+        /// Only those that match: label=K[=V], name=PART, status=STATE, ancestor=IMAGE or volume=NAME
+        #[arg(short, long, value_name = "K=V")]
+        filter: Vec<Filter>,
+        #[command(flatten)]
+        style: Style,
+    },
+    /// List the Linux processes in a sandbox, with what exited processes have left behind
+    #[command(after_help = example!("top dev"))]
+    Top {
         #[command(flatten)]
         format: Format,
+        sandbox: Name,
+    },
+    /// List a sandbox's published ports
+    #[command(after_help = example!("port web 80"))]
+    Port {
+        sandbox: Name,
+        /// Print only the host's addresses for this one
+        #[arg(value_parser = guest_port)]
+        guest_port: Option<u16>,
     },
     /// List a sandbox's processes
     #[command(after_help = example!("procs --json dev"))]
@@ -140,7 +143,7 @@ pub enum Command {
     #[command(after_help = example!("inspect --json dev"))]
     Inspect {
         #[command(flatten)]
-        format: Format,
+        style: ObjectStyle,
         sandbox: Name,
     },
     /// Print a sandbox's event log
@@ -164,12 +167,33 @@ pub enum Command {
     #[command(after_help = example!("stop -t 30 dev"))]
     Stop {
         /// How long processes get to end by themselves
-        #[arg(short, long, default_value_t = 10, value_name = "SECONDS")]
+        #[arg(short, long, alias = "timeout", default_value_t = 10, value_name = "SECONDS")]
+        time: u32,
+        #[command(flatten)]
+        selection: Selection,
+    },
+    /// Stop sandboxes, and boot them again
+    #[command(after_help = example!("restart dev"))]
+    Restart {
+        /// How long processes get to end by themselves
+        #[arg(short, long, alias = "timeout", default_value_t = 10, value_name = "SECONDS")]
         time: u32,
         #[arg(required = true)]
         sandboxes: Vec<Name>,
     },
-    /// Boot stopped or crashed sandboxes again
+    /// Save sandboxes' memory and give it back to the host, until `start` goes on from there
+    #[command(after_help = example!("suspend dev"))]
+    Suspend {
+        #[arg(required = true)]
+        sandboxes: Vec<Name>,
+    },
+    /// Change sandboxes' expiry, network, ports and labels now, and their size from the next start
+    #[command(after_help = example!("update --ttl 2h -p 8080:80 dev"))]
+    Update(Box<UpdateArgs>),
+    /// Give a sandbox another name
+    #[command(after_help = example!("rename dev old-dev"))]
+    Rename { sandbox: Name, new_name: Name },
+    /// Boot stopped or crashed sandboxes again, or wake suspended ones
     #[command(after_help = example!("start dev"))]
     Start {
         #[arg(required = true)]
@@ -181,8 +205,8 @@ pub enum Command {
         /// Kill running ones, and ignore missing ones
         #[arg(short, long)]
         force: bool,
-        #[arg(required = true)]
-        sandboxes: Vec<Name>,
+        #[command(flatten)]
+        selection: Selection,
     },
     /// Stop sandboxes' CPUs
     #[command(after_help = example!("pause dev"))]
@@ -190,8 +214,8 @@ pub enum Command {
         #[arg(required = true)]
         sandboxes: Vec<Name>,
     },
-    /// Let paused sandboxes go on
-    #[command(after_help = example!("resume dev"))]
+    /// Let paused or suspended sandboxes go on
+    #[command(visible_alias = "unpause", after_help = example!("resume dev"))]
     Resume {
         #[arg(required = true)]
         sandboxes: Vec<Name>,
@@ -213,14 +237,29 @@ pub enum Command {
         home: PathBuf,
         host: String,
     },
-    /// Copy a file or a folder into a sandbox, or out of it
+    /// Copy a file or a folder into a sandbox, or out of it, whether or not it runs
     #[command(after_help = example!("cp ./project dev:/work"))]
-    Cp {
-        /// A path, or S:PATH. A folder that ends in /. stands for its contents
-        source: OsString,
-        /// A path, or S:PATH
-        destination: OsString,
+    Cp(CopyArgs),
+    /// List what a sandbox has added (A), changed (C) and deleted (D) against its image
+    #[command(after_help = example!("diff dev"))]
+    Diff {
+        #[command(flatten)]
+        format: Format,
+        sandbox: Name,
     },
+    /// Store a sandbox's files and configuration as a new image
+    #[command(after_help = example!("commit -c 'WORKDIR /app' dev app:1"))]
+    Commit {
+        /// A Dockerfile's CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME or WORKDIR
+        #[arg(short, long, value_name = "INSTRUCTION")]
+        change: Vec<String>,
+        sandbox: Name,
+        #[arg(value_parser = Reference::new_name)]
+        image: Reference,
+    },
+    /// Make, list and remove named volumes
+    #[command(subcommand, after_help = example!("volume create --size 20G cache"))]
+    Volume(VolumeCommand),
     /// Lead a host port to a guest port, until interrupted
     #[command(after_help = example!("forward dev 8080:80"))]
     Forward {
@@ -234,12 +273,37 @@ pub enum Command {
     Pull { image: Source },
     /// Store the images of an OCI or `docker save` archive
     #[command(after_help = example!("load app.tar"))]
-    Load { file: PathBuf },
+    Load {
+        /// [default: standard input]
+        file: Option<PathBuf>,
+        /// The same as FILE
+        #[arg(short, long, value_name = "FILE", conflicts_with = "file")]
+        input: Option<PathBuf>,
+    },
+    /// Write stored images as an archive that Docker, Podman and skopeo load
+    #[command(after_help = example!("save -o app.tar app:1"))]
+    Save {
+        /// [default: standard output]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[arg(required = true)]
+        images: Vec<String>,
+    },
+    /// Send a stored image to the registry that its name begins with
+    #[command(after_help = example!("push registry.example.com/app:1"))]
+    Push { image: Reference },
+    /// Give a stored image one more name
+    #[command(after_help = example!("tag app:1 registry.example.com/app:1"))]
+    Tag {
+        image: String,
+        #[arg(value_parser = Reference::new_name)]
+        new_name: Reference,
+    },
     /// List stored images
     #[command(after_help = example!("images"))]
     Images {
         #[command(flatten)]
-        format: Format,
+        style: Style,
     },
     /// Remove stored images
     #[command(after_help = example!("rmi python:3.12"))]
@@ -247,22 +311,43 @@ pub enum Command {
         #[arg(required = true)]
         images: Vec<String>,
     },
+    /// Show what images, sandboxes, volumes, snapshots and templates take on the host
+    #[command(after_help = example!("df -v"))]
+    Df {
+        /// List each one
+        #[arg(short, long)]
+        verbose: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Remove boot templates and leftovers
     #[command(after_help = example!("prune -a"))]
     Prune {
         /// Also remove every image that no sandbox or snapshot uses
         #[arg(short, long)]
         all: bool,
+        /// For Docker's scripts: berth never asks
+        #[arg(short, long, hide = true)]
+        force: bool,
     },
     /// Save a sandbox's memory and disk, with its processes running
     #[command(after_help = example!("snapshot dev clean"))]
-    Snapshot { sandbox: Name, name: Name },
+    Snapshot {
+        /// Save only the disk, from which a restore boots. That works on both engines, and for a stopped sandbox
+        #[arg(long)]
+        disk_only: bool,
+        sandbox: Name,
+        name: Name,
+    },
     /// Resume a snapshot as a new sandbox, or in place of the one that it was taken of
     #[command(after_help = example!("restore clean dev"))]
     Restore { name: Name, sandbox: Name },
     /// Make running copies of a sandbox
     #[command(after_help = example!("fork dev try1 try2"))]
     Fork {
+        /// Copy only the disk, and boot from that. That works on both engines, and for a stopped sandbox
+        #[arg(long)]
+        disk_only: bool,
         sandbox: Name,
         #[arg(required = true)]
         new: Vec<Name>,
@@ -274,6 +359,18 @@ pub enum Command {
         format: Format,
         #[command(subcommand)]
         action: Option<SnapshotsAction>,
+    },
+    /// Describe berth on this host
+    #[command(after_help = example!("info"))]
+    Info {
+        #[command(flatten)]
+        style: ObjectStyle,
+    },
+    /// Print berth's version, and that of its protocol
+    #[command(after_help = example!("version"))]
+    Version {
+        #[command(flatten)]
+        style: ObjectStyle,
     },
     /// Check this host, and say how to fix what it lacks
     #[command(after_help = example!("doctor"))]

@@ -4,10 +4,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_client::{
-    Client, HEADER_LEN, Input, MAX_DATA, Position, Process, ProcessEvent, ProcessState, Sandbox, Stream, View,
+    Client, HEADER_LEN, Input, MAX_DATA, Position, Process, ProcessEvent, ProcessState, Sandbox, Stream, View, text,
 };
 use berth_runtime::bulk::Bulk;
 use nix::errno::Errno;
@@ -16,9 +17,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use crate::args::Target;
-use crate::output::notice;
+use crate::output::{TIMED_OUT, notice};
 use crate::signals::Signals;
+use crate::target::Target;
 use crate::terminal::{self, DetachKeys, Raw};
 
 /// A pipe that carries a bulk stream to or from this program is grown to hold one frame.
@@ -37,24 +38,41 @@ pub enum Role<'a> {
 
 /// Returns the process's status, or 0 if it runs on.
 pub async fn control(client: &Client, target: &Target, view: View, input: bool) -> Result<u8> {
-    let sandbox = client.open(&target.sandbox)?;
-    let process = open(&sandbox, target, view).await?;
-    let signals = Signals::catch(&sandbox)?;
-    Ok(follow(process, Role::Controls { signals: &signals, input }).await?.unwrap_or(0))
+    let (sandbox, process) = client.awake(&target.sandbox, async |sandbox| open(sandbox, target, view).await).await?;
+    if process.has_terminal() && !input {
+        notice(format_args!(
+            "this only shows the terminal; to type, run `berth attach -i {}/{}`",
+            target.sandbox, target.id
+        ));
+    }
+    let signals = Signals::catch(sandbox.name())?;
+    Ok(follow(&sandbox, process, Role::Controls { signals: &signals, input }).await?.unwrap_or(0))
 }
 
-/// As [`control`], but nothing that happens to this program reaches the process.
-pub async fn watch(client: &Client, target: &Target, view: View) -> Result<u8> {
-    let sandbox = client.open(&target.sandbox)?;
-    let status = follow(open(&sandbox, target, view).await?, Role::Watches).await?;
-    if status.is_none() {
-        tell_if_lost(&sandbox, target).await?;
+/// Returns the process's status. Nothing that happens to this program reaches the process.
+pub async fn wait(client: &Client, target: &Target, timeout: Option<Duration>) -> Result<u8> {
+    let exit = async {
+        let (_, process) =
+            client.awake(&target.sandbox, async |sandbox| sandbox.attach(&target.id, View::Exit).await).await?;
+        Ok(process.wait().await?.code())
+    };
+    let Some(timeout) = timeout else { return exit.await };
+    tokio::time::timeout(timeout, exit).await.unwrap_or_else(|_| {
+        notice(format_args!("process {} has not ended after {}, and runs on", target.id, text::duration(timeout)));
+        Ok(TIMED_OUT)
+    })
+}
+
+/// Prints the output. Nothing that happens to this program reaches the process.
+pub async fn watch(sandbox: &Sandbox, target: &Target, view: View) -> Result<()> {
+    if follow(sandbox, open(sandbox, target, view).await?, Role::Watches).await?.is_none() {
+        tell_if_lost(sandbox, target).await?;
     }
-    Ok(status.unwrap_or(0))
+    Ok(())
 }
 
 /// Attaches, and says which bytes it is too late for.
-async fn open(sandbox: &Sandbox, target: &Target, view: View) -> Result<Process> {
+pub async fn open(sandbox: &Sandbox, target: &Target, view: View) -> berth_client::Result<Process> {
     let process = sandbox.attach(&target.id, view).await?;
     let from_oldest: &[Stream] = match view {
         View::Follow { from: Position::Natural, .. } if process.has_terminal() => &[],
@@ -71,7 +89,7 @@ async fn open(sandbox: &Sandbox, target: &Target, view: View) -> Result<Process>
 }
 
 /// Nobody knows how much a process wrote whose VM ended first.
-async fn tell_if_lost(sandbox: &Sandbox, target: &Target) -> Result<()> {
+pub async fn tell_if_lost(sandbox: &Sandbox, target: &Target) -> Result<()> {
     let processes = sandbox.processes().await?;
     if processes.iter().any(|process| process.id == target.id && process.state == ProcessState::Lost) {
         notice(format_args!("process {} was lost with its VM, so any output after this is missing", target.id));
@@ -80,12 +98,12 @@ async fn tell_if_lost(sandbox: &Sandbox, target: &Target) -> Result<()> {
 }
 
 /// The process's status, or `None` if it runs on.
-pub async fn follow(mut process: Process, role: Role<'_>) -> Result<Option<u8>> {
+pub async fn follow(sandbox: &Sandbox, mut process: Process, role: Role<'_>) -> Result<Option<u8>> {
     let controls = matches!(role, Role::Controls { .. });
     let (input_failed, mut input_ended) = oneshot::channel();
     let mut raw = None;
     if let Role::Controls { signals, input } = role {
-        signals.direct_to(&process);
+        signals.direct_to(sandbox, &process);
         if input {
             raw = start_feeding(&process, input_failed);
         }
@@ -137,7 +155,7 @@ fn interrupted(process: &Process, interruption: Interruption) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Outputs {
+pub struct Outputs {
     /// Those whose reader has gone.
     closed: Vec<Stream>,
     bulk: Bulk,
@@ -145,7 +163,7 @@ struct Outputs {
 
 impl Outputs {
     /// A stream fails with `EPIPE` once. After that, what is written to it is dropped.
-    fn write(&mut self, stream: Stream, data: &[u8]) -> nix::Result<()> {
+    pub fn write(&mut self, stream: Stream, data: &[u8]) -> nix::Result<()> {
         let written = match stream {
             _ if self.closed.contains(&stream) => Ok(()),
             Stream::Stdout => {

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use berth_client::{Client, Error, Name, Port, Position, Settings, View};
+use berth_client::{Client, Error, Name, Port, Position, Sandbox, Settings, View};
 
-use crate::args::{Command, SnapshotsAction, Target};
+use crate::args::{Command, SnapshotsAction};
 use crate::images::Bars;
 use crate::interrupt::interruptible;
-use crate::output::{report, say, say_plain};
-use crate::{attach, doctor, images, listing, run, smoke, ssh, transfer};
+use crate::output::{each, say, say_plain};
+use crate::{attach, doctor, filter, images, listing, logs, overview, run, smoke, ssh, transfer, update, volumes};
 
 /// Returns the exit status. `tree` has every command.
 pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> Result<u8> {
@@ -22,60 +22,79 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
             let view = View::Follow { from: from.unwrap_or(Position::Natural), input: interactive };
             return attach::control(client, &process, view, interactive).await;
         }
-        Command::Logs { console: true, process, .. } => {
-            say_plain(client.open(&process.sandbox)?.console().await?.lines())?
+        Command::Logs(arguments) => logs::run(client, arguments).await?,
+        Command::Wait { timeout, process } => return attach::wait(client, &process, timeout).await,
+        Command::Kill { signal, tree: false, process } => {
+            client.open(&process.sandbox)?.signal(&process.id, signal).await?
         }
-        Command::Logs { keeper: true, process, .. } => keeper_log(client, &process)?,
-        Command::Logs { follow, process, .. } => {
-            let view = if follow { View::Follow { from: Position::Oldest, input: false } } else { View::Kept };
-            attach::watch(client, &process, view).await?;
+        Command::Kill { signal, process, .. } => {
+            client.open(&process.sandbox)?.signal_tree(&process.id, signal).await?
         }
-        Command::Wait { process } => return attach::watch(client, &process, View::Exit).await,
-        Command::Kill { signal, process } => client.open(&process.sandbox)?.signal(&process.id, signal).await?,
-        Command::Ps { all, format } => return listing::sandboxes(client, all, format.json).await,
+
+        Command::Ps { all, filter, style } => {
+            let (found, status) = filter::find(client, &filter, all).await?;
+            return listing::sandboxes(&found, &style).map(|()| status);
+        }
+        Command::Top { format, sandbox } => listing::tasks(&client.open(&sandbox)?, format.json).await?,
+        Command::Port { sandbox, guest_port } => listing::ports(&client.info(&sandbox).await?, guest_port)?,
         Command::Procs { format, sandbox } => listing::processes(&client.open(&sandbox)?, format.json).await?,
         Command::Channels { all, format, sandbox } => {
             listing::channels(&client.open(&sandbox)?, all, format.json).await?
         }
-        Command::Inspect { format, sandbox } => listing::object(&client.info(&sandbox).await?, format.json)?,
+        Command::Inspect { style, sandbox } => listing::inspect(client, &sandbox, &style).await?,
         Command::Events { follow, format, sandbox } => {
             listing::events(&client.open(&sandbox)?, follow, format.json).await?
         }
         Command::Stats { format, sandbox } => listing::object(&client.open(&sandbox)?.stats().await?, format.json)?,
-        Command::Stop { time, sandboxes } => {
-            return each(&sandboxes, async |name| client.stop(name, Duration::from_secs(time.into())).await).await;
+        Command::Stop { time, selection } => {
+            let (names, status) = selection.names(client, false).await?;
+            return Ok(status.max(each(&names, async |name| client.stop(name, seconds(time)).await).await?));
         }
+        Command::Restart { time, sandboxes } => {
+            return each(&sandboxes, async |name| client.restart(name, seconds(time)).await.map(drop)).await;
+        }
+        Command::Suspend { sandboxes } => {
+            return each(&sandboxes, async |name| client.open(name)?.suspend().await).await;
+        }
+        Command::Update(arguments) => return update::run(client, *arguments).await,
+        Command::Rename { sandbox, new_name } => client.rename(&sandbox, &new_name).await?,
         Command::Start { sandboxes } => return each(&sandboxes, async |name| client.start(name).await.map(drop)).await,
-        Command::Rm { force, sandboxes } => {
-            return each(&sandboxes, async |name| remove(client, name, force).await).await;
+        Command::Rm { force, selection } => {
+            let (names, status) = selection.names(client, true).await?;
+            return Ok(status.max(each(&names, async |name| remove(client, name, force).await).await?));
         }
         Command::Pause { sandboxes } => return each(&sandboxes, async |name| client.open(name)?.pause().await).await,
-        Command::Resume { sandboxes } => return each(&sandboxes, async |name| client.open(name)?.resume().await).await,
+        Command::Resume { sandboxes } => return each(&sandboxes, async |name| client.resume_or_wake(name).await).await,
         Command::Ssh(arguments) => return ssh::log_in(client, arguments).await,
         Command::SshConfig { install } => ssh::config(client, install)?,
         Command::SshProxy { home, host } => {
             ssh::proxy(&client.with_settings(Settings { home, ..client.settings().clone() }), &host).await?;
         }
-        Command::Cp { source, destination } => interruptible(transfer::copy(client, &source, &destination)).await??,
+        Command::Cp(arguments) => interruptible(transfer::copy(client, arguments)).await??,
+        Command::Diff { format, sandbox } => listing::changes(&client.diff(&sandbox).await?, format.json)?,
+        Command::Commit { change, sandbox, image } => images::commit(client, &sandbox, &image, &change).await?,
+        Command::Volume(command) => return volumes::run(client, command).await,
         Command::Forward { sandbox, port } => forward(client, &sandbox, port).await?,
         Command::Pull { image } => say_plain([client.images().pull(&image, &Bars::default())?.record.name])?,
-        Command::Load { file } => {
-            say_plain(client.images().load(&file, &Bars::default())?.iter().map(|image| &image.record.name))?;
-        }
-        Command::Images { format } => listing::images(client, format.json)?,
+        Command::Load { file, input } => images::load(client, file.or(input))?,
+        Command::Save { output, images } => images::save(client, &images, output)?,
+        Command::Push { image } => say(client.images().push(&image, &Bars::default())?)?,
+        Command::Tag { image, new_name } => drop(client.images().tag(&image, &new_name)?),
+        Command::Images { style } => listing::images(client, &style)?,
         Command::Rmi { images } => {
             for image in images {
                 say_plain(client.images().remove(&image)?)?;
             }
         }
-        Command::Prune { all } => say_plain(client.prune(all).await?)?,
-        Command::Snapshot { sandbox, name } => {
-            interruptible(client.snapshot(&client.open(&sandbox)?, &name)).await??;
+        Command::Df { verbose, format } => overview::df(client, verbose, format.json)?,
+        Command::Prune { all, .. } => say_plain(client.prune(all).await?)?,
+        Command::Snapshot { disk_only, sandbox, name } => {
+            interruptible(snapshot(client, &sandbox, &name, disk_only)).await??;
             say(name)?;
         }
         Command::Restore { name, sandbox } => say(interruptible(client.restore(&name, &sandbox)).await??.name())?,
-        Command::Fork { sandbox, new } => {
-            for fork in interruptible(client.fork(&client.open(&sandbox)?, &new)).await?? {
+        Command::Fork { disk_only, sandbox, new } => {
+            for fork in interruptible(fork(client, &sandbox, &new, disk_only)).await?? {
                 say(fork.name())?;
             }
         }
@@ -83,6 +102,8 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
         Command::Snapshots { action: Some(SnapshotsAction::Rm { names }), .. } => {
             return each(&names, async |name| client.remove_snapshot(name)).await;
         }
+        Command::Info { style } => return overview::info(client, &style).await,
+        Command::Version { style } => overview::version(&style)?,
         Command::Doctor => return doctor::run(client),
         Command::Smoke(arguments) => return smoke::run(client, arguments).await,
         Command::Setup { source, force } => images::build_kernel(client, source.as_deref(), force)?,
@@ -97,16 +118,20 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
     Ok(0)
 }
 
-/// Goes on after a failure, and prints the name of each that worked.
-async fn each(names: &[Name], act: impl AsyncFn(&Name) -> berth_client::Result) -> Result<u8> {
-    let mut status = 0;
-    for name in names {
-        match act(name).await {
-            Ok(()) => say(name)?,
-            Err(error) => status = report(&error.into()),
-        }
+fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+async fn snapshot(client: &Client, sandbox: &Name, name: &Name, disk_only: bool) -> berth_client::Result {
+    if disk_only {
+        client.snapshot_disk(sandbox, name).await
+    } else {
+        client.snapshot(&client.open(sandbox)?, name).await
     }
-    Ok(status)
+}
+
+async fn fork(client: &Client, sandbox: &Name, names: &[Name], disk_only: bool) -> berth_client::Result<Vec<Sandbox>> {
+    if disk_only { client.fork_disk(sandbox, names).await } else { client.fork(&client.open(sandbox)?, names).await }
 }
 
 async fn remove(client: &Client, name: &Name, force: bool) -> berth_client::Result {
@@ -116,15 +141,8 @@ async fn remove(client: &Client, name: &Name, force: bool) -> berth_client::Resu
     }
 }
 
-fn keeper_log(client: &Client, target: &Target) -> Result<()> {
-    if !target.id.is_main() {
-        bail!("the keeper's log is of the whole sandbox; run `berth logs --keeper {}`", target.sandbox);
-    }
-    say_plain(client.open(&target.sandbox)?.keeper_log()?.lines())
-}
-
 async fn forward(client: &Client, sandbox: &Name, port: Port) -> Result<()> {
-    let forward = client.open(sandbox)?.forward(port).await?;
+    let (_, forward) = client.awake(sandbox, async |sandbox| sandbox.forward(port).await).await?;
     say(forward.address)?;
     bail!("stopped forwarding to {sandbox} ({}); start it, and forward again", forward.closed().await)
 }

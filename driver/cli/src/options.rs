@@ -1,136 +1,13 @@
-//! The options of `run`, `create` and `exec`, and what they mean to the library.
+//! The arguments of `run`, `create` and `exec`.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
 use berth_client::image::Source;
-use berth_client::{
-    Client, EngineChoice, LogLevel, Name, Network, OnDisconnect, Options, Port, ProcessId, ProcessSpec, Rule, Volume,
-    check_options, text, user_input,
-};
+use berth_client::{Name, OnDisconnect, ProcessId, ProcessSpec};
 use clap::Args;
 
+use crate::shape::{Context, Shape, duration};
 use crate::terminal;
-
-#[derive(Debug, Args)]
-pub struct Context {
-    /// Set a variable; a bare name passes on this shell's value
-    #[arg(short, long, value_name = "K=V")]
-    env: Vec<String>,
-    /// Set the variables in a file of Docker's format
-    #[arg(long, value_name = "FILE")]
-    env_file: Vec<PathBuf>,
-    /// The working folder
-    #[arg(short, long, value_name = "DIR")]
-    pub workdir: Option<String>,
-    /// A name or a number, with an optional :GROUP
-    #[arg(short, long)]
-    pub user: Option<String>,
-}
-
-impl Context {
-    pub fn variables(&self) -> berth_client::Result<Vec<(String, String)>> {
-        let mut variables = Vec::new();
-        for path in &self.env_file {
-            variables.extend(user_input::env_file(path)?);
-        }
-        for pair in &self.env {
-            variables.extend(user_input::variable(pair)?);
-        }
-        Ok(variables)
-    }
-}
-
-#[derive(Debug, Args)]
-pub struct Shape {
-    /// Virtual CPUs, 1 to 32 [default: 1]
-    #[arg(long, value_name = "N")]
-    cpus: Option<u8>,
-    /// [default: 512M]
-    #[arg(short, long, value_name = "SIZE", value_parser = text::size)]
-    memory: Option<u64>,
-    /// The size of the writable disk [default: 4G]
-    #[arg(long, value_name = "SIZE", value_parser = text::size)]
-    disk: Option<u64>,
-    #[command(flatten)]
-    context: Context,
-    /// Lead a host port, on loopback unless an address is given, to a guest port
-    #[arg(short, long, value_name = "[ADDRESS:]HOST:GUEST")]
-    publish: Vec<Port>,
-    /// Share a host folder or file
-    #[arg(short, long, value_name = "HOST:GUEST[:ro]", value_parser = user_input::volume)]
-    volume: Vec<Volume>,
-    /// What the guest can reach [default: public]
-    #[arg(long, alias = "network", value_name = "none|public")]
-    net: Option<Network>,
-    /// Reach only these: a name, *.name, an address or a CIDR range
-    #[arg(long, value_name = "HOST[:PORT]")]
-    allow: Vec<Rule>,
-    /// Attach a label
-    #[arg(short, long, value_name = "K=V")]
-    label: Vec<String>,
-    /// [default: auto]
-    #[arg(long, value_name = "auto|kvm|emulated")]
-    engine: Option<EngineChoice>,
-    /// Boot this vmlinux
-    #[arg(long, value_name = "FILE")]
-    kernel: Option<PathBuf>,
-    /// Use no boot template
-    #[arg(long)]
-    cold: bool,
-    /// How much its keeper logs at every start: off, error, warn, info, debug or trace [default: BERTH_LOG, or info]
-    #[arg(long, value_name = "LEVEL")]
-    log_level: Option<LogLevel>,
-    /// How much the host keeps of what detached and abandoned processes write [default: 256M]
-    #[arg(long, value_name = "SIZE", value_parser = text::size)]
-    keep_output: Option<u64>,
-}
-
-impl Shape {
-    pub fn options(self, client: &Client, name: Option<Name>) -> Result<Options> {
-        let defaults = client.options();
-        let network = match (self.net, self.allow) {
-            (net, allow) if allow.is_empty() => net.unwrap_or(defaults.network.clone()),
-            (Some(Network { public: false, .. }), _) => {
-                bail!("--net none reaches nothing, so it cannot go with --allow; drop one of them")
-            }
-            (_, allow) => Network::only(allow),
-        };
-        let label = |text: &String| {
-            text.split_once('=').map_or((text.clone(), String::new()), |(key, value)| (key.into(), value.into()))
-        };
-        let options = Options {
-            name,
-            cpus: self.cpus.unwrap_or(defaults.cpus),
-            memory: self.memory.unwrap_or(defaults.memory),
-            disk: self.disk.unwrap_or(defaults.disk),
-            env: self.context.variables()?,
-            workdir: self.context.workdir,
-            user: self.context.user,
-            ports: self.publish,
-            volumes: self.volume,
-            network,
-            labels: self.label.iter().map(label).collect(),
-            engine: self.engine.unwrap_or(defaults.engine),
-            kernel: self.kernel,
-            cold: self.cold,
-            log_level: self.log_level,
-            keep_output: self.keep_output,
-            ..defaults
-        };
-        check_options(&options)?;
-        Ok(options)
-    }
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .or(humantime::parse_duration(text).ok())
-        .filter(|time| !time.is_zero())
-        .ok_or("write a time such as 30s or 5m")
-}
 
 fn on_disconnect(text: &str) -> Result<OnDisconnect, &'static str> {
     serde_json::from_value(text.into()).map_err(|_| "choose keep or kill")
@@ -198,6 +75,9 @@ pub struct ExecArgs {
     /// Name the process. The same id and command again joins it, and starts nothing
     #[arg(long)]
     pub id: Option<ProcessId>,
+    /// First kill any process with that id and all that it has started, and forget its output
+    #[arg(long, requires = "id")]
+    pub replace: bool,
     #[command(flatten)]
     pub attachment: Attachment,
     #[command(flatten)]

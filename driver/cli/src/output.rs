@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::{Debug, Display};
 use std::io::{self, Write};
 
-use berth_client::{Code, Error, text};
+use berth_client::{Code, Error, Name, text};
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing_subscriber::filter::Targets;
@@ -13,6 +13,7 @@ use tracing_subscriber::prelude::*;
 
 /// The status when berth itself has failed.
 pub const FAILED: u8 = 125;
+pub const TIMED_OUT: u8 = 124;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const KILLED_BY_SIGPIPE: u8 = 128 + libc::SIGPIPE as u8;
@@ -48,6 +49,30 @@ pub fn say(line: impl Display) -> anyhow::Result<()> {
     anyhow::Context::context(writeln!(io::stdout(), "{line}"), "cannot write stdout")
 }
 
+/// JSON escapes the other control characters by itself.
+pub fn json_text(value: &impl serde::Serialize, pretty: bool) -> serde_json::Result<String> {
+    let text = if pretty { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) }?;
+    Ok(text
+        .chars()
+        .map(|c| if c.is_control() && c > '~' { format!("\\u{:04x}", c as u32) } else { c.into() })
+        .collect())
+}
+
+/// Standard output, for an archive.
+pub fn binary_stdout() -> anyhow::Result<std::fs::File> {
+    if io::IsTerminal::is_terminal(&io::stdout()) {
+        anyhow::bail!("an archive is not for a terminal; send it to a file or a pipe");
+    }
+    Ok(nix::unistd::dup(io::stdout())?.into())
+}
+
+pub fn check_binary_stdin() -> anyhow::Result<()> {
+    if io::IsTerminal::is_terminal(&io::stdin()) {
+        anyhow::bail!("an archive cannot come from a terminal; pipe it in");
+    }
+    Ok(())
+}
+
 /// Prints text that a guest or an image may have chosen, a line at a time.
 pub fn say_plain(lines: impl IntoIterator<Item = impl AsRef<str>>) -> anyhow::Result<()> {
     lines.into_iter().try_for_each(|line| say(text::plain(line.as_ref())))
@@ -69,4 +94,16 @@ pub fn report(error: &anyhow::Error) -> u8 {
         Some(Code::CommandNotFound) => NOT_FOUND,
         _ => FAILED,
     }
+}
+
+/// Goes on after a failure, and prints the name of each that worked. Returns the exit status.
+pub async fn each(names: &[Name], act: impl AsyncFn(&Name) -> berth_client::Result) -> anyhow::Result<u8> {
+    let mut status = 0;
+    for name in names {
+        match act(name).await {
+            Ok(()) => say(name)?,
+            Err(error) => status = report(&error.into()),
+        }
+    }
+    Ok(status)
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_client::{Client, Host, Settings};
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use crate::args::{Cli, Command};
 use crate::interrupt::Interrupted;
 use crate::output::{FAILED, notice, report, show_warnings};
-use crate::{commands, terminal};
+use crate::{commands, hints, terminal};
 
 /// What an interrupted command's threads get to remove their unfinished files.
 const TIDY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -45,8 +45,20 @@ impl OwnCommand {
             show_warnings()?;
             let client =
                 client.with_settings(Settings { program: std::env::current_exe()?, ..client.settings().clone() });
-            commands::run(&client, self.command, self.tree).await
+            commands::run(&client, self.command, self.tree).await.map_err(|error| with_expiry(&client, error))
         })
+    }
+}
+
+/// Says so if the sandbox that is missing has removed itself.
+fn with_expiry(client: &Client, error: anyhow::Error) -> anyhow::Error {
+    let Some(berth_client::Error::NoSuchSandbox(name)) = error.downcast_ref() else { return error };
+    match client.home().expiry_of(name) {
+        Ok(Some(when_and_why)) => {
+            anyhow::anyhow!("there is no sandbox {name}: one of that name removed itself {when_and_why}")
+        }
+        Ok(None) => error,
+        Err(unreadable) => anyhow::anyhow!("{error} ({unreadable})"),
     }
 }
 
@@ -54,9 +66,10 @@ impl OwnCommand {
 pub fn parse(arguments: Vec<OsString>, servers: Vec<clap::Command>) -> Invocation {
     let server_names: Vec<String> = servers.iter().map(|server| server.get_name().into()).collect();
     let mut tree = Cli::command().subcommands(servers);
+    let command = arguments.get(1).map(|word| word.to_string_lossy().into_owned()).unwrap_or_default();
     let mut matches = match tree.try_get_matches_from_mut(arguments) {
         Ok(matches) => matches,
-        Err(error) => return Invocation::Exit(explain(&error)),
+        Err(error) => return Invocation::Exit(explain(error, &command)),
     };
     if let Some((name, arguments)) = matches.subcommand()
         && server_names.iter().any(|server| server == name)
@@ -65,12 +78,12 @@ pub fn parse(arguments: Vec<OsString>, servers: Vec<clap::Command>) -> Invocatio
     }
     match Cli::from_arg_matches_mut(&mut matches) {
         Ok(cli) => Invocation::Own(Box::new(OwnCommand { command: cli.command, tree })),
-        Err(error) => Invocation::Exit(explain(&error)),
+        Err(error) => Invocation::Exit(explain(error, &command)),
     }
 }
 
 /// Shows help as it is, and any other of clap's errors on one line.
-fn explain(error: &clap::Error) -> ExitCode {
+fn explain(mut error: clap::Error, command: &str) -> ExitCode {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         return ExitCode::from(match error.print() {
             Err(error) => report(&error.into()),
@@ -78,6 +91,17 @@ fn explain(error: &clap::Error) -> ExitCode {
             Ok(()) => 0,
         });
     }
+    let hint = match (error.kind(), error.get(ContextKind::InvalidArg)) {
+        (ErrorKind::InvalidSubcommand, _) => hints::for_command(command),
+        (ErrorKind::UnknownArgument, Some(flag)) => hints::for_flag(command, &flag.to_string()),
+        _ => None,
+    };
+    if let Some(hint) = hint {
+        notice(hint);
+        return ExitCode::from(FAILED);
+    }
+    // That advises to pass an unknown flag as a value, which is never what was meant.
+    error.remove(ContextKind::Suggested);
     let text = error.to_string();
     let lines = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
     // The first word is "error:".

@@ -2,19 +2,32 @@
 
 use anyhow::{Result, bail};
 use berth_client::image::{Config, Image, Source};
-use berth_client::{Client, Exec, OnDisconnect, Options, ProcessSpec, kernel, resolve_engine};
+use berth_client::{
+    Client, Exec, Name, OnDisconnect, Options, ProcessId, ProcessSpec, ProcessState, Sandbox, kernel, resolve_engine,
+};
 
 use crate::attach::{self, Role};
 use crate::images::Bars;
+use crate::listing::outcome;
 use crate::options::{CreateArgs, ExecArgs, RunArgs, split_command};
 use crate::output::{notice, say};
+use crate::shape::Pull;
 use crate::signals::Signals;
 
 /// What can fail quickly is tried before a pull.
-fn prepare(client: &Client, options: &Options, source: &Source) -> Result<Image> {
-    let (_, fallback) = resolve_engine(client.host(), options.engine)?;
+fn prepare(client: &Client, options: &Options, source: &Source, pull: Pull) -> Result<Image> {
+    let (engine, fallback) = resolve_engine(client.host(), options.engine)?;
+    options.check_expiry(engine)?;
     kernel::find(client.settings(), client.host(), options.kernel.as_deref())?;
-    let image = client.images().get(source, &Bars::default())?;
+    let store = client.images();
+    let image = match (pull, source) {
+        (Pull::Always, _) => store.pull(source, &Bars::default())?,
+        (Pull::Never, Source::Named(_)) => match store.find(source)? {
+            Some(image) => image,
+            None => bail!("there is no image {source} here, and --pull is never; run `berth pull {source}`"),
+        },
+        (Pull::Missing | Pull::Never, _) => store.get(source, &Bars::default())?,
+    };
     if let Some(why) = fallback {
         notice(format_args!("using the emulated engine, which is slower and no security boundary, because {why}"));
     }
@@ -22,8 +35,9 @@ fn prepare(client: &Client, options: &Options, source: &Source) -> Result<Image>
 }
 
 pub async fn create(client: &Client, arguments: Box<CreateArgs>) -> Result<()> {
+    let pull = arguments.shape.pull;
     let options = arguments.shape.options(client, arguments.name)?;
-    let image = prepare(client, &options, &arguments.image)?;
+    let image = prepare(client, &options, &arguments.image, pull)?;
     say(client.create(&image, options).await?.name())
 }
 
@@ -41,8 +55,9 @@ pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
     let RunArgs { name, rm, entrypoint, attachment, shape, words } = *arguments;
     let (source, command) = split_command(&words);
     let auto_remove = rm || (name.is_none() && !attachment.detach);
+    let pull = shape.pull;
     let mut options = Options { auto_remove, ..shape.options(client, name)? };
-    let image = prepare(client, &options, &source.parse()?)?;
+    let image = prepare(client, &options, &source.parse()?, pull)?;
     let argv = main_command(&image.record.config, entrypoint, command);
     if argv.is_empty() {
         bail!("the image has no command of its own; give one after its name");
@@ -54,21 +69,24 @@ pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
     }
     let default = if auto_remove { OnDisconnect::Kill } else { OnDisconnect::Keep };
     let (sandbox, process) = client.run(&image, options, attachment.on_disconnect.unwrap_or(default)).await?;
-    let signals = Signals::catch(&sandbox)?;
-    let status = attach::follow(process, Role::Controls { signals: &signals, input: attachment.interactive }).await?;
+    let signals = Signals::catch(sandbox.name())?;
+    let status =
+        attach::follow(&sandbox, process, Role::Controls { signals: &signals, input: attachment.interactive }).await?;
     if status.is_some() {
+        // Nothing is lost if one that is removed is still on its way out.
+        let sandbox = if auto_remove { sandbox } else { sandbox.after_rename()? };
         sandbox.ended().await?;
         sandbox.check_stopped_cleanly()?;
     }
     Ok(status.unwrap_or(0))
 }
 
-pub async fn exec(client: &Client, ExecArgs { id, attachment, context, words }: ExecArgs) -> Result<u8> {
+pub async fn exec(client: &Client, ExecArgs { id, replace, attachment, context, words }: ExecArgs) -> Result<u8> {
     let (name, argv) = split_command(&words);
     if argv.is_empty() {
         bail!("there is no command to run; give one after the sandbox's name");
     }
-    let sandbox = client.open(&name.parse()?)?;
+    let name: Name = name.parse()?;
     let spec = ProcessSpec {
         env: context.variables()?,
         workdir: context.workdir,
@@ -76,12 +94,30 @@ pub async fn exec(client: &Client, ExecArgs { id, attachment, context, words }: 
         ..attachment.spec(argv)
     };
     let exec = Exec { id, spec, on_disconnect: attachment.on_disconnect.unwrap_or(OnDisconnect::Keep) };
+    if let Some(id) = exec.id.as_ref().filter(|_| replace) {
+        client.awake(&name, async |sandbox| sandbox.retire(id).await).await?;
+    }
     if attachment.detach {
-        say(sandbox.spawn_detached(exec).await?)?;
+        say(client.awake(&name, async |sandbox| detach(sandbox, exec.clone()).await).await?.1)?;
         return Ok(0);
     }
     // From before the process exists, so that no signal falls between its start and our hearing of it.
-    let signals = Signals::catch(&sandbox)?;
-    let process = sandbox.spawn(exec).await?;
-    Ok(attach::follow(process, Role::Controls { signals: &signals, input: attachment.interactive }).await?.unwrap_or(0))
+    let signals = Signals::catch(&name)?;
+    let (sandbox, process) = client.awake(&name, async |sandbox| sandbox.spawn(exec.clone()).await).await?;
+    let role = Role::Controls { signals: &signals, input: attachment.interactive };
+    Ok(attach::follow(&sandbox, process, role).await?.unwrap_or(0))
+}
+
+/// Says so if the id is that of a process which has ended, since nothing else would show it.
+async fn detach(sandbox: &Sandbox, exec: Exec) -> berth_client::Result<ProcessId> {
+    let earlier = match &exec.id {
+        Some(id) => sandbox.process(id).await?,
+        None => None,
+    };
+    let id = sandbox.spawn_detached(exec).await?;
+    if let Some(earlier) = earlier.filter(|earlier| earlier.state != ProcessState::Running) {
+        let how = outcome(&earlier);
+        notice(format_args!("process {id} has already ended ({how}), so nothing was started; --replace runs it again"));
+    }
+    Ok(id)
 }

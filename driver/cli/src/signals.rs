@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_client::{Process, ProcessId, Remote, Sandbox};
+use berth_client::{Name, Process, ProcessId, Remote, Sandbox};
 use nix::sys::signal::{SigSet, Signal};
 use parking_lot::Mutex;
 
@@ -16,12 +16,13 @@ const CAUGHT: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT, S
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Target {
+    sandbox: Sandbox,
     id: ProcessId,
     remote: Remote,
 }
 
 pub struct Signals {
-    sandbox: Sandbox,
+    sandbox: Name,
     target: OnceLock<Target>,
     /// Held from a signal's arrival until the guest has confirmed it.
     unconfirmed: Mutex<()>,
@@ -29,7 +30,7 @@ pub struct Signals {
 
 impl Signals {
     /// A signal that comes before [`Signals::direct_to`] waits for that.
-    pub fn catch(sandbox: &Sandbox) -> Result<Arc<Self>> {
+    pub fn catch(sandbox: &Name) -> Result<Arc<Self>> {
         let caught: SigSet = CAUGHT.into_iter().collect();
         caught.thread_block()?;
         let signals = Arc::new(Self { sandbox: sandbox.clone(), target: OnceLock::new(), unconfirmed: Mutex::new(()) });
@@ -42,8 +43,12 @@ impl Signals {
         Ok(signals)
     }
 
-    pub fn direct_to(&self, process: &Process) {
-        self.target.get_or_init(|| Target { id: process.id().clone(), remote: process.remote() });
+    pub fn direct_to(&self, sandbox: &Sandbox, process: &Process) {
+        self.target.get_or_init(|| Target {
+            sandbox: sandbox.clone(),
+            id: process.id().clone(),
+            remote: process.remote(),
+        });
     }
 
     fn take(self: &Arc<Self>, signal: Signal) {
@@ -65,13 +70,14 @@ impl Signals {
 
     fn send(&self, signal: Signal) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(self.sandbox.signal(&self.target.wait().id, signal as u8))?)
+        let target = self.target.wait();
+        Ok(runtime.block_on(target.sandbox.after_rename()?.signal(&target.id, signal as u8))?)
     }
 
     fn give_up(&self) -> ! {
         terminal::restore();
         let remedy = match self.target.get() {
-            Some(target) => format!("resume with `berth attach {}/{}`", self.sandbox.name(), target.id),
+            Some(target) => format!("resume with `berth attach {}/{}`", self.sandbox, target.id),
             None => "`berth procs` shows whether it started".into(),
         };
         notice(format_args!("the guest does not answer, so the process was not signalled; {remedy}"));

@@ -41,8 +41,7 @@ pub struct SshArgs {
 /// Becomes the OpenSSH client, or returns its status.
 pub async fn log_in(client: &Client, SshArgs { user, tty, session, sandbox: name, command }: SshArgs) -> Result<u8> {
     // So that a sandbox that is not there is berth's failure, with berth's status.
-    let sandbox = client.open(&name)?;
-    sandbox.ready().await?;
+    let (sandbox, ()) = client.awake(&name, async |sandbox| sandbox.ready().await).await?;
     if session.is_some() || std::env::var_os(SESSION_VARIABLE).is_some_and(|id| !id.is_empty()) {
         sandbox.require(Capability::SshSessions)?;
     }
@@ -95,8 +94,8 @@ pub fn config(client: &Client, install: bool) -> Result<()> {
 }
 
 pub async fn proxy(client: &Client, host: &str) -> Result<()> {
-    let connection =
-        client.open(&host.strip_suffix(SUFFIX).unwrap_or(host).parse()?)?.connect_ssh().await?.into_std()?;
+    let name = host.strip_suffix(SUFFIX).unwrap_or(host).parse()?;
+    let connection = client.awake(&name, async |sandbox| sandbox.connect_ssh().await).await?.1.into_std()?;
     connection.set_nonblocking(false)?;
     let inward = connection.try_clone()?;
     // OpenSSH hangs its proxy up right after its goodbye, which the guest must still hear to record a clean end.

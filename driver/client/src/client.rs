@@ -1,12 +1,16 @@
 //! One user's sandboxes: making, finding, starting, stopping and removing them.
 
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_image::{Image, Store};
-use berth_model::call::{Boot, Call, KeeperSignal};
-use berth_model::{Code, Error, Name, OnDisconnect, Options, Position, Refusal, Result, SandboxInfo, Spec, View};
+use berth_model::call::{Boot, KeeperSignal};
+use berth_model::{
+    Code, Error, Name, OnDisconnect, OnExpire, Options, Position, Refusal, Result, SandboxInfo, Spec, View,
+};
+use berth_store::files::{self, Wait};
 use berth_store::{Home, SandboxFolder};
 use tokio::sync::Semaphore;
 use tracing::warn;
@@ -14,11 +18,11 @@ use tracing::warn;
 use crate::blocking::{self, acquire};
 use crate::host::Host;
 use crate::keeper::{self, Keeper};
-use crate::launch::{Launched, Launcher, abandon_if};
+use crate::launch::{Launched, Launcher, abandon_if, first_call};
 use crate::process::Process;
 use crate::sandbox::Sandbox;
 use crate::settings::Settings;
-use crate::spec::{changed_spec, new_spec};
+use crate::spec::{changed_spec, new_spec, now};
 
 /// Each takes a descriptor, and may take a second to count as unresponsive.
 const ASKED_AT_ONCE: usize = 128;
@@ -30,9 +34,33 @@ pub struct Client {
     host: Arc<dyn Host>,
 }
 
-/// The launcher's call to a keeper that is to boot `spec`.
-fn first_call(spec: &Spec, view: View, on_disconnect: OnDisconnect) -> Call {
-    if spec.options.main.is_some() { Call::Main { view, on_disconnect } } else { Call::Ready }
+/// What a sandbox that is about to be killed gets to flush its volumes.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A sandbox that is neither starting nor stopping.
+pub(crate) enum Settled {
+    Running(Sandbox),
+    /// With the folder's lock, so that it stays so.
+    Ended(SandboxFolder, File),
+}
+
+/// Takes the folder's lock. A helper may keep that for long, so a wait for one is told of.
+async fn lock_or_tell(folder: &SandboxFolder) -> Result<File> {
+    match folder.lock(Wait::No) {
+        Err(error) if files::is_busy(&error) => {
+            if folder.helper().path().exists() {
+                warn!("waiting for another command to finish with the files of sandbox {}", folder.name());
+            }
+            acquire(folder, SandboxFolder::lock).await
+        }
+        lock => lock,
+    }
+}
+
+/// Whether a sandbox that has ended would have removed itself by now, had it run on.
+fn is_overdue(folder: &SandboxFolder, spec: &Spec) -> Result<bool> {
+    let is_removed = spec.options.expiry.action == OnExpire::Remove;
+    Ok(is_removed && folder.written_status()?.expires_at.is_some_and(|deadline| deadline <= now()))
 }
 
 impl Client {
@@ -112,11 +140,17 @@ impl Client {
         view: View,
         on_disconnect: OnDisconnect,
     ) -> Result<Launched> {
-        let spec = new_spec(image, options)?;
+        let spec = new_spec(image, &self.images().configuration(&image.record)?, options)?;
         let boot = Boot { new: true, ..self.launcher().plan(&spec, 1)? };
         let folder = self.home().sandbox(&spec.name);
         let lock = acquire(&folder, SandboxFolder::claim).await?;
-        if let Err(error) = folder.link_image(&image.disk).and_then(|()| folder.write_spec(&spec)) {
+        let furnish = async {
+            folder.link_image(&image.disk)?;
+            folder.write_spec(&spec)?;
+            self.create_missing_volumes(&spec).await?;
+            self.recover_volumes(&folder, &spec).await
+        };
+        if let Err(error) = furnish.await {
             return Err(abandon_if(true, &folder, error));
         }
         self.launcher().start(folder, lock, &spec, boot, first_call(&spec, view, on_disconnect)).await
@@ -127,13 +161,52 @@ impl Client {
         Sandbox::open(self.home().sandbox(name))
     }
 
-    /// Boots a sandbox again, on its disk and with its main process. One that runs already is left alone.
+    /// Waits out a start or a stop.
+    pub(crate) async fn settled(&self, name: &Name) -> Result<Settled> {
+        let folder = self.home().sandbox(name);
+        loop {
+            // A keeper that is starting has the lock until it listens.
+            let lock = lock_or_tell(&folder).await?;
+            let sandbox = self.open(name)?;
+            if Keeper::find(&folder)?.is_none() {
+                return Ok(Settled::Ended(folder, lock));
+            }
+            drop(lock);
+            match sandbox.ready().await {
+                Ok(()) => return Ok(Settled::Running(sandbox)),
+                Err(Error::NotRunning { .. } | Error::Disconnected { .. } | Error::Refused(_)) => {
+                    sandbox.ended().await?
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Boots a sandbox again, on its disk and with its main process. One that is suspended goes on where it was, and
+    /// one that runs already is left alone.
     pub async fn start(&self, name: &Name) -> Result<Sandbox> {
         let folder = self.home().sandbox(name);
-        let lock = acquire(&folder, SandboxFolder::lock).await?;
-        let spec = folder.spec()?;
+        let lock = lock_or_tell(&folder).await?;
+        self.start_locked(folder, lock).await
+    }
+
+    /// Stops a sandbox and boots it again. One that is removed at its end is kept.
+    pub async fn restart(&self, name: &Name, grace: Duration) -> Result<Sandbox> {
+        let folder = self.home().sandbox(name);
+        let lock = lock_or_tell(&folder).await?;
+        match self.open(name)?.stop(grace).await {
+            // A guest that hangs is the usual reason for a restart.
+            Err(error) if Keeper::find(&folder)?.is_none() => warn!("{error}"),
+            stopped => stopped?,
+        }
+        folder.discard_suspension()?;
+        self.start_locked(folder, lock).await
+    }
+
+    pub(crate) async fn start_locked(&self, folder: SandboxFolder, lock: File) -> Result<Sandbox> {
+        folder.spec()?;
         if Keeper::find(&folder)?.is_some() {
-            let sandbox = self.open(name)?;
+            let sandbox = self.open(folder.name())?;
             match sandbox.ready().await {
                 Ok(()) => return Ok(sandbox),
                 // It is on its way down.
@@ -143,7 +216,17 @@ impl Client {
                 Err(error) => return Err(error),
             }
         }
+        let mut spec = folder.spec()?;
+        self.tidy(&folder).await?;
         self.mend_image(&folder, &spec).await?;
+        if folder.is_suspended() {
+            return self.wake_locked(folder, lock, &spec).await;
+        }
+        if spec.next_shape.is_some() {
+            folder.change_spec(|spec| Ok(spec.at_next_boot()))?;
+            spec = folder.spec()?;
+        }
+        self.recover_volumes(&folder, &spec).await?;
         if !folder.disk().exists() {
             warn!("{} is missing, so the sandbox starts on a blank disk", folder.disk().display());
         }
@@ -153,7 +236,7 @@ impl Client {
     }
 
     /// Fetches the image again if the sandbox's link to it has been damaged.
-    async fn mend_image(&self, folder: &SandboxFolder, spec: &Spec) -> Result {
+    pub(crate) async fn mend_image(&self, folder: &SandboxFolder, spec: &Spec) -> Result {
         if berth_image::disk_is_whole(&folder.image())? {
             return Ok(());
         }
@@ -176,7 +259,12 @@ impl Client {
     /// is left alone.
     pub async fn reconfigure(&self, name: &Name, change: impl FnOnce(Options) -> Options) -> Result {
         let folder = self.home().sandbox(name);
-        let _lock = acquire(&folder, SandboxFolder::lock).await?;
+        let _lock = lock_or_tell(&folder).await?;
+        if folder.is_suspended() {
+            let why =
+                format!("sandbox {name} is suspended, and its memory fits only the options that it has; stop it first");
+            return Err(Error::new(Code::Suspended, why));
+        }
         let spec = folder.spec()?;
         let image = match spec.image.parse() {
             Ok(source) => self.images().find(&source)?.filter(|image| image.record.disk.to_string() == spec.image_disk),
@@ -191,14 +279,20 @@ impl Client {
     }
 
     /// Ends the processes, politely for `grace`, and flushes the disk. Returns once the VM is gone.
+    ///
+    /// One that is suspended loses its memory.
     pub async fn stop(&self, name: &Name, grace: Duration) -> Result {
-        self.open(name)?.stop(grace).await
+        self.open(name)?.stop(grace).await?;
+        self.stop_suspended(name).await
     }
 
     /// Removes a sandbox and all its files. With `force`, a running one is killed first.
     pub async fn remove(&self, name: &Name, force: bool) -> Result {
         let folder = self.home().sandbox(name);
-        let _lock = acquire(&folder, SandboxFolder::lock).await?;
+        if force && let Some(helper) = Keeper::find(&folder.helper())? {
+            helper.signal(KeeperSignal::Remove)?;
+        }
+        let _lock = lock_or_tell(&folder).await?;
         // A damaged sandbox can be removed, but not one of a newer format.
         if let Err(newer @ Error::Format { .. }) = folder.spec() {
             return Err(newer);
@@ -206,8 +300,30 @@ impl Client {
         if !force && Keeper::find(&folder)?.is_some() {
             return Err(Error::StillRunning(name.clone()));
         }
-        keeper::end_now(&folder, KeeperSignal::Remove).await?;
+        self.end_now(&folder, KeeperSignal::Remove).await?;
         folder.erase()
+    }
+
+    /// Kills a sandbox whose disk is given up. Its volumes outlast it, and so are flushed first. The folder's lock must
+    /// be held.
+    pub(crate) async fn end_now(&self, folder: &SandboxFolder, signal: KeeperSignal) -> Result {
+        if folder.spec().is_ok_and(|spec| spec.options.named_volumes.iter().any(|volume| !volume.read_only)) {
+            let name = folder.name();
+            match tokio::time::timeout(FLUSH_TIMEOUT, self.open(name)?.stop(Duration::ZERO)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => warn!(%error, "the volumes of {name} have only what was synced"),
+                Err(_) => warn!("{name} did not stop in time, so its volumes have only what was synced"),
+            }
+        }
+        self.end_helper(folder).await?;
+        keeper::end_now(folder, signal).await
+    }
+
+    /// Removes what killed commands and keepers have left in the folder of a sandbox that does not run. The folder's
+    /// lock must be held.
+    async fn tidy(&self, folder: &SandboxFolder) -> Result {
+        self.end_helper(folder).await?;
+        folder.tidy()
     }
 
     pub fn names(&self) -> Result<Vec<Name>> {
@@ -250,25 +366,32 @@ impl Client {
     /// Removes boot templates and whatever killed commands left behind; with `all`, unused images too.
     pub async fn prune(&self, all: bool) -> Result<Vec<String>> {
         for name in self.names()? {
-            if let Err(error) = remove_if_abandoned(&self.home().sandbox(&name)).await {
+            if let Err(error) = self.prune_sandbox(&self.home().sandbox(&name)).await {
                 warn!(%error, "cannot prune sandbox {name}");
             }
         }
         self.home().snapshots().sweep()?;
+        self.home().volumes().sweep()?;
         self.home().templates().clear()?;
+        if all {
+            let specs = self.names()?.into_iter().flat_map(|name| self.home().sandbox(&name).spec());
+            crate::kernel::prune(&self.settings, &specs.filter_map(|spec| spec.options.kernel).collect::<Vec<_>>())?;
+        }
         Ok(self.images().prune(all)?)
     }
-}
-
-async fn remove_if_abandoned(folder: &SandboxFolder) -> Result {
-    let _lock = match acquire(folder, SandboxFolder::lock).await {
-        Err(Error::NoSuchSandbox(_)) => return Ok(()),
-        lock => lock?,
-    };
-    let abandoned = match folder.spec() {
-        Ok(spec) => spec.options.auto_remove,
-        // One that cannot be read is for its user to remove.
-        Err(error) => matches!(error, Error::NoSuchSandbox(_)),
-    };
-    if abandoned && Keeper::find(folder)?.is_none() { folder.erase() } else { Ok(()) }
+    async fn prune_sandbox(&self, folder: &SandboxFolder) -> Result {
+        let _lock = match folder.lock(Wait::No) {
+            Err(error) if files::is_busy(&error) || error.code() == Code::NoSuchSandbox => return Ok(()),
+            lock => lock?,
+        };
+        if Keeper::find(folder)?.is_some() {
+            return Ok(());
+        }
+        match folder.spec() {
+            Ok(spec) if !spec.options.auto_remove && !is_overdue(folder, &spec)? => self.tidy(folder).await,
+            Ok(_) | Err(Error::NoSuchSandbox(_)) => self.end_helper(folder).await.and_then(|()| folder.erase()),
+            // One that cannot be read is for its user to remove.
+            Err(_) => Ok(()),
+        }
+    }
 }

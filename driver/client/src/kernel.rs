@@ -28,6 +28,19 @@ pub fn cached(settings: &Settings) -> PathBuf {
     settings.cache.join("kernel").join(&key.hex()[..16]).join("vmlinux")
 }
 
+/// Removes the kernels that other versions of berth have built, unless the setting or a sandbox names one.
+pub(crate) fn prune(settings: &Settings, named: &[PathBuf]) -> Result {
+    let folder = settings.cache.join("kernel");
+    Staging::sweep(&folder)?;
+    let own = cached(settings);
+    let is_needed =
+        |entry: &Path| named.iter().chain(&settings.kernel).chain([&own]).any(|path| path.starts_with(entry));
+    let built = files::entries(&folder)?.into_iter().filter(|entry| entry.path.join("vmlinux").exists());
+    built
+        .filter(|entry| !entry.name.starts_with('.') && !is_needed(&entry.path))
+        .try_for_each(|entry| files::remove_tree(&entry.path))
+}
+
 /// The kernel to boot: the one asked for, the setting's, the one built here, or the package's.
 pub fn find(settings: &Settings, host: &dyn Host, asked: Option<&Path>) -> Result<PathBuf> {
     let unusable = |message: String| Error::new(Code::NoKernel, message);

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
-use berth_model::call::{Boot, Call, Envelope, KEEPER_COMMAND};
-use berth_model::{Code, Error, ProcessId, Protocol, Result, Spec, View};
+use berth_model::call::{Boot, BootKind, Call, Envelope, HELPER_COMMAND, KEEPER_COMMAND};
+use berth_model::{Code, Error, OnDisconnect, ProcessId, Protocol, Result, Spec, View};
 use berth_protocol::shares::MAX_SHARES;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
@@ -20,6 +20,11 @@ use crate::sandbox::Sandbox;
 use crate::settings::Settings;
 use crate::{blocking, connection, kernel};
 
+/// The launcher's call to a keeper that is to boot `spec`.
+pub fn first_call(spec: &Spec, view: View, on_disconnect: OnDisconnect) -> Call {
+    if spec.options.main.is_some() { Call::Main { view, on_disconnect } } else { Call::Ready }
+}
+
 pub struct Launcher<'a> {
     pub settings: &'a Settings,
     pub host: &'a dyn Host,
@@ -30,6 +35,7 @@ impl Launcher<'_> {
     pub fn plan(&self, spec: &Spec, generation: u64) -> Result<Boot> {
         Home::new(self.settings.home.clone()).check()?;
         let (engine, _) = resolve_engine(self.host, spec.options.engine)?;
+        spec.options.check_expiry(engine)?;
         if spec.options.volumes.len() > MAX_SHARES {
             let message = format!("a sandbox has at most {MAX_SHARES} shares; share a folder that holds several");
             return Err(Error::new(Code::LimitReached, message));
@@ -47,6 +53,7 @@ impl Launcher<'_> {
             kernel: kernel::find(self.settings, self.host, spec.options.kernel.as_deref())?,
             resolvers: self.settings.resolvers.clone(),
             snapshot: None,
+            kind: BootKind::Usual,
             new: false,
             log_level: self.settings.log,
             protocol: Protocol::current(),
@@ -77,6 +84,7 @@ impl Launcher<'_> {
     }
 
     fn spawn_keeper(&self, boot: &Boot, lock: &File, launcher: UnixStream) -> io::Result<()> {
+        let command = if boot.kind == BootKind::Helper { HELPER_COMMAND } else { KEEPER_COMMAND };
         let boot = serde_json::to_string(boot)?;
         match self.host.wake_standby(&boot, lock, &launcher) {
             Some(Ok(())) => return Ok(()),
@@ -84,7 +92,7 @@ impl Launcher<'_> {
             None => {}
         }
         let mut keeper = Command::new(&self.settings.program);
-        keeper.args([KEEPER_COMMAND, &boot]).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        keeper.args([command, &boot]).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         // It leaves a child behind and exits at once, so that the keeper is no child of ours.
         let status = keeper.stdin(lock.try_clone()?).stdout(OwnedFd::from(launcher)).stderr(Stdio::null()).status()?;
         if status.success() { Ok(()) } else { Err(io::Error::other(format!("it ended with {status}"))) }

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use berth_model::call::{Call, Envelope};
+use berth_model::ledger::Fate;
 use berth_model::{
     Capability, ChannelInfo, ChannelState, Close, CloseReason, Code, Error, Happening, Name, Port, Position, ProcessId,
     ProcessInfo, Protocol, Refusal, Result, SandboxInfo, Side, State, Stats, Status, View,
@@ -13,7 +14,7 @@ use berth_model::{
 use berth_protocol::{Frame, FrameError, Message};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{Link, LinkError};
-use berth_store::output::Replay;
+use berth_store::output::{Replay, Times};
 use berth_store::{LedgerFile, RotatingFile, SandboxFolder, random};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -34,9 +35,9 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone)]
 pub struct Sandbox {
     pub(crate) folder: SandboxFolder,
-    id: String,
-    generation: u64,
-    _tether: Option<Fd>,
+    pub(crate) id: String,
+    pub(crate) generation: u64,
+    pub(crate) _tether: Option<Fd>,
 }
 
 impl Sandbox {
@@ -112,7 +113,7 @@ impl Sandbox {
     }
 
     /// `None` if the keeper has ended, so that the files have the answer.
-    async fn ask_if_running<T: DeserializeOwned>(&self, call: Call) -> Result<Option<T>> {
+    pub(crate) async fn ask_if_running<T: DeserializeOwned>(&self, call: Call) -> Result<Option<T>> {
         match self.ask(call).await {
             Err(Error::NotRunning { .. } | Error::Disconnected { .. }) => Ok(None),
             answer => answer.map(Some),
@@ -189,10 +190,20 @@ impl Sandbox {
     async fn attach_to_stored(&self, id: &ProcessId, view: View) -> Result<Process> {
         let ledger = LedgerFile::load(&self.folder.ledger())?;
         let record = ledger.get(id).ok_or_else(|| Refusal::NoSuchProcess(id.clone()))?;
-        let replay = Replay::new(&self.folder, record, view)?;
+        let replay = Replay::new(&self.folder, record, view);
+        // Its process is not lost, and more of it is to come.
+        if record.fate == Fate::Running && self.folder.is_suspended() && (view != View::Kept || replay.is_err()) {
+            return Err(self.why_nobody_listens().await?);
+        }
+        let replay = replay?;
         let (near, far) = std::os::unix::net::UnixStream::pair()?;
         tokio::spawn(send_replay(replay, Link::new(Fd::new(far)?)));
         Process::open(self.name().clone(), id.clone(), view, Link::new(Fd::new(near)?)).await
+    }
+
+    /// When the host got each part of a process's output, as far as it has recorded that.
+    pub fn output_times(&self, id: &ProcessId) -> Result<Times> {
+        Times::read(self.folder.path(), id)
     }
 
     /// Signals a process's group, and returns once the guest has done so.
@@ -205,7 +216,9 @@ impl Sandbox {
             return Ok(processes);
         }
         let mut ledger = LedgerFile::load(&self.folder.ledger())?;
-        ledger.reconcile(&[]);
+        if !self.folder.is_suspended() {
+            ledger.reconcile(&[]);
+        }
         Ok(ledger.records().into_iter().map(ProcessInfo::from).collect())
     }
 

@@ -2,16 +2,18 @@
 
 use std::fs;
 
-use berth_model::call::{Boot, Call, KeeperSignal};
-use berth_model::{Code, EngineChoice, Error, Name, Result, SnapshotInfo, Spec, at};
+use berth_model::call::{Boot, BootKind, Call, KeeperSignal};
+use berth_model::{
+    Capability, Code, DiskKind, EngineChoice, Error, Name, OnDisconnect, Result, SnapshotInfo, Spec, View, at,
+};
+use berth_store::output::OutputWriter;
 use berth_store::records::SnapshotDescription;
-use berth_store::{SandboxFolder, SavedMachine, Staging, copy_sparse, random};
+use berth_store::{ImageDisk, LedgerFile, SandboxFolder, SavedMachine, Staging, copy_sparse, random};
 use tracing::warn;
 
 use crate::blocking::{self, acquire};
-use crate::client::Client;
-use crate::keeper;
-use crate::launch::abandon_if;
+use crate::client::{Client, Settled};
+use crate::launch::{abandon_if, first_call};
 use crate::sandbox::Sandbox;
 use crate::spec::{new_id, now};
 
@@ -33,11 +35,20 @@ impl Drop for Forks {
 impl Client {
     /// Saves a running sandbox with its processes. The sandbox goes on.
     pub async fn snapshot(&self, sandbox: &Sandbox, name: &Name) -> Result {
+        self.publish(name, self.stage(sandbox, false)).await
+    }
+
+    /// Saves a sandbox's disk, whether or not that runs. A restore boots from it.
+    pub async fn snapshot_disk(&self, sandbox: &Name, name: &Name) -> Result {
+        self.publish(name, self.stage_disk(sandbox)).await
+    }
+
+    async fn publish(&self, name: &Name, stage: impl Future<Output = Result<Staging>>) -> Result {
         let snapshots = self.home().snapshots();
         if snapshots.exists(name)? {
             return Err(Error::NameTaken(name.clone()));
         }
-        let staging = self.stage(sandbox).await?;
+        let staging = stage.await?;
         let name = name.clone();
         blocking::run(move || snapshots.publish(staging, &name)).await
     }
@@ -49,12 +60,21 @@ impl Client {
 
     /// Makes copies of a running sandbox, which share its memory until they write to it. It makes all or none.
     pub async fn fork(&self, sandbox: &Sandbox, names: &[Name]) -> Result<Vec<Sandbox>> {
+        self.fork_from(names, self.stage(sandbox, false)).await
+    }
+
+    /// Boots new sandboxes on copies of a sandbox's disk, whether or not that runs. It makes all or none.
+    pub async fn fork_disk(&self, sandbox: &Name, names: &[Name]) -> Result<Vec<Sandbox>> {
+        self.fork_from(names, self.stage_disk(sandbox)).await
+    }
+
+    async fn fork_from(&self, names: &[Name], stage: impl Future<Output = Result<Staging>>) -> Result<Vec<Sandbox>> {
         for (index, name) in names.iter().enumerate() {
             if self.open(name).is_ok() || names[..index].contains(name) {
                 return Err(Error::NameTaken(name.clone()));
             }
         }
-        let staging = self.stage(sandbox).await?;
+        let staging = stage.await?;
         let mut forks = Forks(Vec::new());
         for name in names {
             match self.resume(&SavedMachine::at(staging.path()), name, false).await {
@@ -86,24 +106,47 @@ impl Client {
         self.home().snapshots().remove(name)
     }
 
-    async fn stage(&self, sandbox: &Sandbox) -> Result<Staging> {
+    async fn stage(&self, sandbox: &Sandbox, disk_only: bool) -> Result<Staging> {
         let staging = self.home().snapshots().stage()?;
-        let saved = SavedMachine::at(staging.path());
-        let description =
-            SnapshotDescription { created_at: now(), generation: sandbox.generation(), spec: sandbox.folder.spec()? };
-        sandbox.ask::<()>(Call::Snapshot(staging.path().into())).await?;
-        fs::hard_link(sandbox.folder.image(), saved.image()).map_err(at(saved.image()))?;
-        saved.describe(description)?;
-        Ok(staging)
+        let path = staging.path().to_owned();
+        sandbox.ask::<()>(if disk_only { Call::SnapshotDisk(path) } else { Call::Snapshot(path) }).await?;
+        describe(&sandbox.folder, sandbox.generation(), disk_only, &staging).map(|()| staging)
+    }
+
+    async fn stage_disk(&self, name: &Name) -> Result<Staging> {
+        let (folder, lock) = match self.settled(name).await? {
+            Settled::Running(sandbox) => {
+                sandbox.require(Capability::Update)?;
+                return self.stage(&sandbox, true).await;
+            }
+            Settled::Ended(folder, lock) => (folder, lock),
+        };
+        self.end_helper(&folder).await?;
+        acquire(&folder, SandboxFolder::disk_released).await?;
+        let staging = self.home().snapshots().stage()?;
+        blocking::run(move || {
+            let _lock = lock;
+            let saved = SavedMachine::at(staging.path());
+            copy_sparse(&folder.disk(), &saved.disk())?;
+            LedgerFile::save(&saved.ledger(), &LedgerFile::load(&folder.ledger())?)?;
+            OutputWriter::new(folder.path().into(), 0).save(saved.path())?;
+            describe(&folder, folder.status()?.generation, true, &staging).map(|()| staging)
+        })
+        .await
     }
 
     fn check(&self, saved: &SavedMachine) -> Result<SnapshotDescription> {
         let description = saved.description()?.ok_or_else(|| damaged("the snapshot has no description"))?;
-        self.host().check_snapshot(saved.path())?;
+        if !description.disk_only {
+            self.host().check_snapshot(saved.path())?;
+        }
         if !berth_image::disk_is_whole(&saved.image())? {
             return Err(damaged("the snapshot's image is damaged"));
         }
-        if saved.disk().metadata().map_err(at(saved.disk()))?.len() != description.spec.options.disk {
+        // A disk grows only when it is next booted.
+        let may_be_smaller = description.disk_only && description.spec.disk_kind == DiskKind::Grown;
+        if saved.disk().metadata().map_err(at(saved.disk()))?.len() != description.spec.options.disk && !may_be_smaller
+        {
             return Err(damaged("the snapshot's disk is truncated"));
         }
         Ok(description)
@@ -113,42 +156,63 @@ impl Client {
         let taken = self.check(saved)?;
         let folder = self.home().sandbox(name);
         let replaces = may_replace && folder.spec().is_ok_and(|present| present.id == taken.spec.id);
-        let spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec, name) });
+        let spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec) }, name, taken.disk_only);
         let boot = self.launcher().plan(&spec, 0)?;
         let lock = acquire(&folder, if replaces { SandboxFolder::lock } else { SandboxFolder::claim }).await?;
-        if let Err(error) = fill(&folder, saved, &spec, replaces).await {
+        if let Err(error) = self.fill(&folder, saved, &spec, replaces).await {
             return Err(abandon_if(!replaces, &folder, error));
         }
         let generation = taken.generation.max(folder.status()?.generation) + 1;
-        let boot = Boot { generation, snapshot: Some(saved.path().into()), new: !replaces, ..boot };
-        self.launcher().start(folder, lock, &spec, boot, Call::Ready).await?.ready().await
+        let (kind, call) = if taken.disk_only {
+            (BootKind::DiskOnly, first_call(&spec, View::Nothing, OnDisconnect::Keep))
+        } else {
+            (BootKind::Usual, Call::Ready)
+        };
+        let boot = Boot { generation, snapshot: Some(saved.path().into()), kind, new: !replaces, ..boot };
+        self.launcher().start(folder, lock, &spec, boot, call).await?.ready().await
+    }
+
+    /// Gives a sandbox's folder the files of a snapshot. The folder's lock must be held.
+    async fn fill(&self, folder: &SandboxFolder, saved: &SavedMachine, spec: &Spec, replaces: bool) -> Result {
+        // Nothing is ended until the new disk is there.
+        self.create_missing_volumes(spec).await?;
+        copy_sparse(&saved.disk(), &folder.restored_disk())?;
+        if replaces {
+            self.end_now(folder, KeeperSignal::Replace).await?;
+            folder.discard_suspension()?;
+        } else {
+            folder.link_image(&saved.image())?;
+        }
+        fs::rename(folder.restored_disk(), folder.disk()).map_err(at(folder.disk()))?;
+        copy_sparse(&saved.ledger(), &folder.ledger())?;
+        folder.write_spec(spec)?;
+        self.recover_volumes(folder, spec).await
     }
 }
 
-fn copy_of(mut spec: Spec, name: &Name) -> Spec {
+/// Adds the image and the description to what has been saved.
+fn describe(folder: &SandboxFolder, generation: u64, disk_only: bool, staging: &Staging) -> Result {
+    let saved = SavedMachine::at(staging.path());
+    ImageDisk::link(&folder.image(), &saved.image())?;
+    let spec = Spec { guards_suspension: false, ..folder.spec()? };
+    saved.describe(SnapshotDescription { created_at: now(), generation, spec, disk_only })
+}
+
+fn copy_of(mut spec: Spec) -> Spec {
     // The original may still have the host's ports.
     spec.options.ports.clear();
     spec.options.hostname = None;
-    Spec { id: new_id(), name: name.clone(), created_at: now(), ..spec }
+    Spec { id: new_id(), created_at: now(), ..spec }
 }
 
-fn resumed_spec(mut spec: Spec) -> Spec {
+fn resumed_spec(mut spec: Spec, name: &Name, disk_only: bool) -> Spec {
+    spec.name = name.clone();
     spec.host_seed = random::bytes();
-    spec.options.engine = EngineChoice::Kvm;
     spec.options.auto_remove = false;
     spec.options.tethered = false;
-    spec
-}
-
-/// Gives a sandbox's folder the files of a snapshot. The folder's lock must be held.
-async fn fill(folder: &SandboxFolder, saved: &SavedMachine, spec: &Spec, replaces: bool) -> Result {
-    // Nothing is ended until the new disk is there.
-    copy_sparse(&saved.disk(), &folder.restored_disk())?;
-    keeper::end_now(folder, KeeperSignal::Replace).await?;
-    fs::rename(folder.restored_disk(), folder.disk()).map_err(at(folder.disk()))?;
-    copy_sparse(&saved.ledger(), &folder.ledger())?;
-    if !replaces {
-        folder.link_image(&saved.image())?;
+    if disk_only {
+        return spec.at_next_boot();
     }
-    folder.write_spec(spec)
+    spec.options.engine = EngineChoice::Kvm;
+    spec
 }

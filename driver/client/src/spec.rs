@@ -2,17 +2,21 @@
 
 use std::time::SystemTime;
 
-use berth_image::{Config, Image};
+use berth_image::{Config, Configuration, Image};
 use berth_model::{ImageDefaults, Options, Owner, Result, Spec, at, text};
 use berth_protocol::accounts;
-use berth_store::random;
+use berth_store::{ImageDisk, random};
 use tracing::warn;
 
 const MIB: u64 = 1 << 20;
 
 /// Whether a sandbox can be made of these on this host.
 pub fn check_options(options: &Options) -> Result {
-    options.check(nix::sys::sysinfo::sysinfo()?.ram_total())
+    options.check(host_memory()?)
+}
+
+pub fn host_memory() -> Result<u64> {
+    Ok(nix::sys::sysinfo::sysinfo()?.ram_total())
 }
 
 pub fn new_id() -> String {
@@ -23,7 +27,7 @@ pub fn now() -> String {
     text::timestamp(SystemTime::now())
 }
 
-pub fn new_spec(image: &Image, mut options: Options) -> Result<Spec> {
+pub fn new_spec(image: &Image, configuration: &Configuration, mut options: Options) -> Result<Spec> {
     let id = new_id();
     let name = match options.name.take() {
         Some(name) => name,
@@ -36,15 +40,15 @@ pub fn new_spec(image: &Image, mut options: Options) -> Result<Spec> {
     let defaults = image_defaults(image.record.config.clone());
     let options = settle(options, &defaults)?;
     Ok(Spec {
-        id,
-        name,
         created_at: now(),
         image: image.record.name.clone(),
         image_disk: image.record.disk.to_string(),
         host_seed: random::bytes(),
         owner: owner(image, &options),
-        options,
         image_defaults: Some(defaults),
+        image_config: Some(serde_json::to_string(configuration).map_err(std::io::Error::from)?),
+        is_image_layered: ImageDisk::paths(&image.disk).len() > 1,
+        ..Spec::new(id, name, options)
     })
 }
 

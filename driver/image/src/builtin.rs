@@ -6,9 +6,10 @@ use std::process::Command;
 
 use tar::{EntryType, Header};
 
+use crate::configuration::{Config, Configuration};
 use crate::digest::Digest;
 use crate::error::{Error, at};
-use crate::oci::{Config, Layer, Plan};
+use crate::oci::{Layer, Plan};
 
 /// The first of `preferred` and the usual places that holds a program with no dynamic loader.
 pub fn find_busybox(preferred: &[PathBuf]) -> Option<PathBuf> {
@@ -23,6 +24,7 @@ pub fn make(busybox: &Path) -> Result<(Plan, Vec<u8>), Error> {
     let layer = layer(busybox).map_err(at(busybox))?;
     let (digest, size) = (Digest::of(&layer), layer.len() as u64);
     let config = Config { cmd: Some(vec!["sh".into()]), ..Config::default() };
+    let config = Configuration { config, ..Configuration::default() };
     Ok((Plan { id: digest.clone(), config, layers: vec![Layer { digest, size, path: None }] }, layer))
 }
 

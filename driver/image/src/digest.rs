@@ -13,6 +13,11 @@ impl Digest {
         ring::digest::digest(&ring::digest::SHA256, bytes).into()
     }
 
+    /// For the disk that it names.
+    pub(crate) fn uuid(&self) -> [u8; 16] {
+        std::array::from_fn(|index| self.hex().as_bytes()[index])
+    }
+
     pub fn hex(&self) -> &str {
         &self.0["sha256:".len()..]
     }

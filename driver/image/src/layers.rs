@@ -7,7 +7,7 @@ use std::io::{self, Read};
 
 use tar::EntryType;
 
-use crate::erofs::{self, MAX_XATTRS, Writer};
+use crate::erofs::{self, MAX_XATTRS, Reader, Writer};
 pub use crate::error::MAX_ENTRIES;
 use crate::error::{Error, malformed};
 use crate::stream::{Watched, spend};
@@ -19,7 +19,9 @@ const MAX_METADATA: u64 = 512 << 20;
 const MAX_HEADERS: usize = 1 << 20;
 /// Names that may be looked at in all, which is 25 for each entry.
 const MAX_STEPS: u64 = 100_000_000;
-const MAX_PATH: usize = 4096;
+pub(crate) const MAX_PATH: usize = 4096;
+/// With its holes. A disk has room for twice that.
+const MAX_FILE: u64 = 8 << 40;
 
 pub struct Builder<'f> {
     tree: Tree,
@@ -27,6 +29,7 @@ pub struct Builder<'f> {
     max_bytes: u64,
     bytes_left: Cell<u64>,
     metadata_left: Cell<u64>,
+    charges_holes: bool,
     chunk: Vec<u8>,
 }
 
@@ -35,15 +38,22 @@ type Extensions = HashMap<Vec<u8>, Vec<u8>>;
 impl<'f> Builder<'f> {
     /// `max_bytes` limits what the layers unpack to.
     pub fn new(disk: &'f File, max_bytes: u64) -> Self {
+        Self::with(Tree::default(), Writer::new(disk, None), max_bytes)
+    }
+
+    /// `disk` gets only what the layers change of `base`.
+    pub(crate) fn on_top(base: Reader, disk: &'f File, max_bytes: u64) -> io::Result<Self> {
+        Ok(Self::with(base.tree()?, Writer::new(disk, Some(base)), max_bytes).with_free_holes())
+    }
+
+    /// For a commit: the holes of sparse files take neither room nor time.
+    pub(crate) fn with_free_holes(self) -> Self {
+        Self { charges_holes: false, ..self }
+    }
+
+    fn with(tree: Tree, writer: Writer<'f>, max_bytes: u64) -> Self {
         let (bytes_left, metadata_left) = (max_bytes.into(), MAX_METADATA.into());
-        Self {
-            tree: Tree::default(),
-            writer: Writer::new(disk),
-            max_bytes,
-            bytes_left,
-            metadata_left,
-            chunk: vec![0; 256 << 10],
-        }
+        Self { tree, writer, max_bytes, bytes_left, metadata_left, charges_holes: true, chunk: vec![0; 256 << 10] }
     }
 
     /// Applies one uncompressed layer, and reads it to its end.
@@ -89,6 +99,11 @@ impl<'f> Builder<'f> {
             return Ok(String::new());
         };
         Ok(String::from_utf8_lossy(&self.writer.read_back(block, size as usize).map_err(Error::Write)?).into())
+    }
+
+    /// For [`Record::accounts`](crate::Record::accounts).
+    pub(crate) fn accounts(&mut self) -> Result<[String; 2], Error> {
+        Ok([self.text("/etc/passwd")?, self.text("/etc/group")?])
     }
 
     pub fn finish(self, uuid: [u8; 16]) -> Result<(), Error> {
@@ -179,14 +194,18 @@ impl<'f> Builder<'f> {
         let block = self.writer.next_block().map_err(Error::Write)?;
         let sparse = number(extensions, "GNU.sparse.realsize").or(number(extensions, "GNU.sparse.size"));
         let (size, runs) = match sparse {
-            Some(size) => (size, self.charge(size).and_then(|()| sparse_map(entry, extensions))?),
+            Some(size) if size > MAX_FILE => return Err(Error::TooLarge(MAX_FILE)),
+            Some(size) => {
+                self.charge(if self.charges_holes { size } else { 0 })?;
+                (size, sparse_map(entry, extensions)?)
+            }
             None => (entry.size(), vec![0, entry.size()]),
         };
         let mut done = 0;
         for &[offset, len] in runs.as_chunks().0.iter().chain([&[size, 0]]) {
             let end = offset.checked_add(len).filter(|end| done <= offset && *end <= size);
             let end = end.ok_or_else(|| malformed("a sparse file's map is out of order"))?;
-            self.copy(&mut io::repeat(0), offset - done)?;
+            self.writer.skip(offset - done).map_err(Error::Write)?;
             self.copy(entry, len)?;
             done = end;
         }

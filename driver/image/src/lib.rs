@@ -4,13 +4,16 @@
 
 mod archive;
 mod builtin;
+mod configuration;
 mod digest;
 mod engine;
 mod erofs;
 mod error;
+mod export;
 pub mod layers;
 mod oci;
 mod options;
+mod package;
 mod reference;
 mod registry;
 mod store;
@@ -19,10 +22,14 @@ mod tls;
 mod tree;
 
 pub use builtin::find_busybox;
+pub use configuration::{Config, Configuration};
 pub use digest::Digest;
 pub use error::Error;
-pub use oci::Config;
 pub use options::{Options, Progress, Silent};
 pub use reference::{Reference, Source};
 pub use registry::Mirror;
+#[doc(hidden)]
+pub use store::Base;
 pub use store::{Image, Record, Store, disk_is_whole};
+#[doc(hidden)]
+pub use stream::decompressed;

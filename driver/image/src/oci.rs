@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use crate::configuration::Configuration;
 use crate::digest::Digest;
 use crate::error::{Error, check_digest, malformed};
 
@@ -55,18 +56,6 @@ impl Manifest {
     }
 }
 
-/// How an image wants to be run.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct Config {
-    pub entrypoint: Option<Vec<String>>,
-    pub cmd: Option<Vec<String>>,
-    pub env: Option<Vec<String>>,
-    pub working_dir: Option<String>,
-    pub user: Option<String>,
-    pub stop_signal: Option<String>,
-}
-
 #[derive(Debug, Default, Deserialize)]
 struct RootFs {
     diff_ids: Option<Vec<Digest>>,
@@ -76,7 +65,7 @@ struct RootFs {
 struct ConfigFile {
     #[serde(flatten)]
     platform: Platform,
-    config: Option<Config>,
+    config: Option<Configuration>,
     #[serde(default)]
     rootfs: RootFs,
 }
@@ -94,7 +83,7 @@ pub struct Layer {
 pub struct Plan {
     /// The digest of its configuration.
     pub id: Digest,
-    pub config: Config,
+    pub config: Configuration,
     pub layers: Vec<Layer>,
 }
 

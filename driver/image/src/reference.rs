@@ -95,6 +95,18 @@ impl FromStr for Reference {
     }
 }
 
+impl Reference {
+    /// A name that an image can be given, and is then found under.
+    pub fn new_name(text: &str) -> Result<Self, Error> {
+        match text.parse()? {
+            Source::Named(reference) if reference.digest.is_none() && reference.repository != "library/sha256" => {
+                Ok(reference)
+            }
+            _ => Err(Error::Name(shortened(text), "that means something else; write a name such as app:1")),
+        }
+    }
+}
+
 fn shortened(text: &str) -> String {
     text.chars().take(300).collect()
 }

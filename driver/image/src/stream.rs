@@ -1,7 +1,7 @@
 //! Readers that a layer passes through.
 
 use std::cell::Cell;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 
 use ring::digest::{Context, SHA256};
 
@@ -42,6 +42,18 @@ impl<R: Read> Read for Hashed<R> {
     }
 }
 
+impl<W: Write> Write for Hashed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.0.write(bytes)?;
+        self.1.iter_mut().for_each(|sum| sum.update(&bytes[..count]));
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 /// How many of its first bytes tell a file's compression.
 pub const MAGIC_LEN: usize = 10;
 /// Twice what `xz -9` needs.
@@ -66,6 +78,7 @@ pub fn compression(start: &[u8]) -> Option<Compression> {
     }
 }
 
+/// `source` may be plain, gzip, zstd, xz or bzip2.
 pub fn decompressed<'a>(mut source: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
     let mut start = Vec::new();
     source.by_ref().take(MAGIC_LEN as u64).read_to_end(&mut start)?;

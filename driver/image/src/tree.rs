@@ -1,6 +1,6 @@
 //! The file tree that layers add up to. It holds metadata only, and no path in it means anything on the host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::error::{Error, malformed};
 
@@ -46,6 +46,13 @@ pub struct Node {
     pub content: Content,
 }
 
+/// A node's inode on the disk that it was read from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stored {
+    pub number: u64,
+    pub links: u32,
+}
+
 #[derive(Debug)]
 pub struct Tree {
     /// Those that a later layer removed stay here, out of reach.
@@ -53,6 +60,8 @@ pub struct Tree {
     pub layer: u32,
     /// Names looked at so far, so that the caller can stop a layer that only makes work.
     pub steps: u64,
+    /// The nodes that are as they were read.
+    pub stored: HashMap<usize, Stored>,
 }
 
 fn plain_folder() -> Node {
@@ -73,7 +82,7 @@ pub fn names(path: &[u8]) -> Vec<&[u8]> {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { nodes: vec![plain_folder()], layer: 0, steps: 0 }
+        Self { nodes: vec![plain_folder()], layer: 0, steps: 0, stored: HashMap::new() }
     }
 }
 
@@ -83,6 +92,7 @@ impl Tree {
     }
 
     fn entries_mut(&mut self, folder: usize) -> Option<&mut BTreeMap<Name, Entry>> {
+        self.stored.remove(&folder);
         if let Content::Folder(entries) = &mut self.nodes[folder].content { Some(entries) } else { None }
     }
 
@@ -125,6 +135,7 @@ impl Tree {
             .filter(|old| self.entries(*old).is_some() && matches!(node.content, Content::Folder(_)))
         {
             Some(old) => {
+                self.stored.remove(&old);
                 self.nodes[old].meta = node.meta;
                 self.link(folder, name, old)
             }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use berth_model::{Capability, Code, Protocol, Refusal};
+use berth_model::{Capability, Code, ProcessId, Protocol, Refusal};
 use berth_protocol::{Answer, MAX_DETAIL, Message, Order, Question, clip};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -28,6 +28,10 @@ pub struct Agent {
 
 fn link_ended() -> Refusal {
     Refusal::new(Code::Disconnected, "the link to the guest has ended")
+}
+
+pub fn out_of_turn() -> Refusal {
+    Refusal::new(Code::ProtocolError, "the guest answered out of turn")
 }
 
 pub fn no_answer() -> Refusal {
@@ -76,6 +80,12 @@ impl Agent {
 
     pub async fn order(&self, order: Order) {
         self.send(Message::Order(order)).await;
+    }
+
+    /// Returns once the agent has forgotten a process that has ended, so that no new start can overtake the order.
+    pub async fn forget(&self, id: &ProcessId) -> Result<(), Refusal> {
+        self.order(Order::Forget(id.clone())).await;
+        self.ask(Question::Time).await.map(drop)
     }
 
     async fn send(&self, message: Message) {

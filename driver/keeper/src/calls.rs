@@ -19,14 +19,16 @@ use nix::sys::socket::{getsockopt, sockopt};
 use serde::Serialize;
 use tracing::{debug, warn};
 
-use crate::agent::Agent;
+use crate::agent::{Agent, out_of_turn};
 use crate::exec::Execs;
 use crate::guest::Guest;
 use crate::heartbeat::{self, PROBE_TIMEOUT};
 use crate::machine::Machine;
 use crate::room::Room;
-use crate::rules::{ExecRequest, Generation, Need, NewChannel, RequestId, Start, StopRequest};
+use crate::rules::{ExecRequest, Generation, Need, NewChannel, Presence, RequestId, Start, StopRequest};
 use crate::shared::Shared;
+use crate::trees::Trees;
+use crate::update::Updates;
 use crate::{ports, relay};
 
 /// How long a question that a person is waiting for may take the guest or the vmm.
@@ -39,6 +41,8 @@ pub struct Server<M> {
     pub guest: Guest<M>,
     pub agent: Agent,
     pub execs: Arc<Execs<M>>,
+    pub trees: Trees,
+    pub updates: Updates<M>,
     pub room: Arc<Room>,
     pub folder: SandboxFolder,
     pub spec: Spec,
@@ -114,11 +118,7 @@ impl<M: Machine> Server<M> {
                 self.exec(client, ExecRequest { id, start: Some(Start { spec, id_kind, on_disconnect }), view }).await
             }
             Call::Attach { id, view } => self.exec(client, ExecRequest { id, start: None, view }).await,
-            Call::Copy(job) => {
-                let (CopyJob::Pack { source: path } | CopyJob::Unpack { destination: path }) = &job;
-                let new = NewChannel::to(ChannelKind::Copy, &String::from_utf8_lossy(path));
-                relay::serve_frames(&self.guest, client, new, |_| Request::Copy(job)).await
-            }
+            Call::Copy(job) => self.copy(client, job).await,
             Call::Ssh { authorized } => {
                 let host_seed = self.spec.host_seed;
                 let new = NewChannel::of(ChannelKind::Ssh);
@@ -148,16 +148,33 @@ impl<M: Machine> Server<M> {
             Call::Snapshot(folder) => {
                 self.reply_to(client, shared.update(|rules| rules.request_snapshot(folder))?).await
             }
+            Call::SnapshotDisk(folder) => {
+                self.reply_to(client, shared.update(|rules| rules.request_disk_snapshot(folder))).await
+            }
+            Call::Suspend => self.reply_to(client, shared.update(Generation::request_suspension)?).await,
+            Call::Update(changes) => reply(client, self.updates.apply(&changes).await?).await,
+            Call::Tasks => reply(client, self.trees.tasks().await?).await,
+            Call::SignalTree { id, signal } => reply(client, self.trees.signal(&id, signal).await?).await,
+            Call::Retire(id) => reply(client, self.trees.retire(&id).await?).await,
+            Call::Process(id) => {
+                reply(client, shared.read(|rules| rules.ledger().get(&id).map(ProcessInfo::from))).await
+            }
             Call::Stop(grace) => reply(client, self.stop(grace).await?).await,
             Call::Sabotage { task, in_guest, panic } => {
                 reply(client, self.sabotage(task, in_guest, panic).await?).await
             }
-            Call::Unknown(name) => Err(Error::outdated(&self.spec.name, &name).into()),
+            Call::Unknown(name) => Err(Error::outdated(&shared.read(|rules| rules.name().clone()), &name).into()),
         }
     }
 
     async fn exec(&self, client: &mut Link, request: ExecRequest) -> Served {
         self.execs.serve(client, request).await
+    }
+
+    async fn copy(&self, client: &mut Link, job: CopyJob) -> Served {
+        let _exporter = job.freezes().then(|| self.shared().arrive(Presence::Exporter));
+        let new = NewChannel::to(ChannelKind::Copy, &String::from_utf8_lossy(job.path()));
+        relay::serve_frames(&self.guest, client, new, |_| Request::Copy(job)).await
     }
 
     async fn start_main(&self, client: &mut Link, view: View, on_disconnect: OnDisconnect) -> Served {
@@ -209,7 +226,7 @@ impl<M: Machine> Server<M> {
     async fn kernel_log(&self) -> Result<String, Refusal> {
         match self.ask(ANSWER_TIMEOUT, Question::KernelLog).await? {
             Answer::KernelLog(text) => Ok(String::from_utf8_lossy(&text).into()),
-            _ => Err(Refusal::new(Code::ProtocolError, "the guest answered out of turn")),
+            _ => Err(out_of_turn()),
         }
     }
 
@@ -235,7 +252,8 @@ impl<M: Machine> Server<M> {
     async fn forward(&self, client: &mut Link, port: Port) -> Served {
         self.shared().admit(Need::Booted).await?;
         let listener = ports::Listener::bind(port)?;
-        reply(client, listener.port.host).await?;
+        let _forwarder = self.shared().arrive(Presence::Forwarder);
+        reply(client, listener.address()).await?;
         tokio::select! {
             error = listener.serve(self.guest.clone()) => {
                 client.writer.send_now(Close::new(CloseReason::Reset, Side::Host).because(error));

@@ -82,8 +82,7 @@ pub async fn in_time<T>(shared: &Shared, client: &Fd, opening: impl Future<Outpu
     let answer = loop {
         match tokio::time::timeout(OPEN_TIMEOUT, &mut answer).await {
             Ok(answer) => break answer,
-            // A guest that waits for room is not at fault.
-            Err(_) if shared.read(Generation::is_held) => {}
+            Err(_) if shared.read(Generation::is_excused) => {}
             Err(_) => return Err(Close::new(CloseReason::Unanswered, Side::Guest)),
         }
     };

@@ -95,6 +95,9 @@ impl Journal {
                 }
                 self.log(Happening::ProcessEnded((&record).into()));
             }
+            Effect::OutOfMemory { process, kills } => {
+                self.log(Happening::OutOfMemory { generation: self.status.generation, process, kills });
+            }
             Effect::OutputObsolete(id) => {
                 if let Err(error) = self.output.forget(&id) {
                     warn!(%error, %id, "cannot remove a process's output");
@@ -138,6 +141,12 @@ impl Journal {
         Ok(())
     }
 
+    /// Puts the whole ledger on the disk, where it outlasts the host's memory.
+    pub fn sync_ledger(&mut self, ledger: &Ledger) -> Result {
+        self.ledger.rewrite(ledger)?;
+        berth_store::files::sync(&self.folder.ledger())
+    }
+
     pub fn store_process(&mut self, record: &Record, ledger: &Ledger) -> Result {
         self.ledger.store(record, ledger)
     }
@@ -153,18 +162,24 @@ impl Journal {
     fn set_state(&mut self, state: State, reason: Option<String>) {
         let generation = self.status.generation;
         info!(generation, reason, "the sandbox is {state}");
+        self.change_status(|status| {
+            *status = match reason.clone() {
+                Some(reason) if state.has_ended() => status.clone().ended(state, reason),
+                reason => Status { state, reason, ..status.clone() },
+            }
+        });
+        self.log(Happening::Sandbox { generation, state, reason });
+    }
+
+    pub fn change_status(&mut self, change: impl FnOnce(&mut Status)) {
         let stored = self.status.clone();
-        self.status = match reason.clone() {
-            Some(reason) if state.has_ended() => stored.clone().ended(state, reason),
-            reason => Status { state, reason, ..stored.clone() },
-        };
+        change(&mut self.status);
         if self.status != stored
             && let Err(error) = self.folder.write_status(&self.status)
         {
             warn!(%error, "cannot store the sandbox's state");
             self.status_is_behind = true;
         }
-        self.log(Happening::Sandbox { generation, state, reason });
     }
 
     fn log(&mut self, what: Happening) {

@@ -10,6 +10,7 @@ mod calls;
 mod daemon;
 pub mod egress;
 mod exec;
+mod expiry;
 mod guest;
 mod heartbeat;
 mod journal;
@@ -27,6 +28,8 @@ mod shared;
 mod signals;
 mod standby;
 mod steps;
+mod trees;
+mod update;
 
 pub use daemon::main;
 pub use machine::vmm::{machine_error, open_snapshot};

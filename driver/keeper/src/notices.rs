@@ -84,6 +84,7 @@ impl<M: Machine> ControlLink<M> {
                 warn!(text = clip(&text, MAX_DETAIL), last = self.warnings == MAX_WARNINGS, "the agent warns");
             }
             Notice::Warning(_) => {}
+            Notice::OutOfMemory { process, kills } => self.shared.update(|rules| rules.out_of_memory(process, kills)),
             Notice::StartSession { ticket, session } => self.sessions.request(ticket, *session).await,
         }
     }

@@ -111,6 +111,7 @@ impl<M: Machine> Recorder<M> {
         loop {
             match link.next().await? {
                 Frame::Output(stream, data) => {
+                    self.guest.shared.note_use();
                     if let Err(error) = self.write(id, stream, offsets[stream], &data).await {
                         warn!(%error, %id, %stream, "lost some of a process's output");
                     }

@@ -158,12 +158,12 @@ async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut F
 ///
 /// Until the guest has ended its direction, closing that socket resets it. So a cut stream never looks whole, even if
 /// the keeper is killed.
-pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: OpenChannel, socket: Fd, request: Request) -> Close {
+pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, socket: Fd, request: Request) -> Close {
     abort(&socket);
     let close = tokio::select! {
         biased;
         close = guest.shared.finished() => close,
-        close = relay_tcp(guest, &channel, &socket, &request) => close,
+        close = relay_tcp(guest, channel, &socket, &request) => close,
     };
     channel.close(close)
 }

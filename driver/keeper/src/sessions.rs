@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use berth_model::ledger::{IdKind, Route};
 use berth_model::{Code, OnDisconnect, ProcessId, Refusal, Result, View};
-use berth_protocol::{Frame, Message, Order, Question, Session, SessionStart};
+use berth_protocol::{Frame, Message, Order, Session, SessionStart};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use tokio::sync::Semaphore;
@@ -70,9 +70,7 @@ impl<M: Machine> Sessions<M> {
     async fn free_id(&self, id: &ProcessId) -> Result {
         let shared = &self.execs.guest.shared;
         if shared.read(|rules| rules.ledger().get(id).is_some_and(|record| record.can_be_renewed())) {
-            self.agent.order(Order::Forget(id.clone())).await;
-            // The answer shows that the order has arrived, which the start could otherwise overtake.
-            self.agent.ask(Question::Time).await?;
+            self.agent.forget(id).await?;
             shared.update(|rules| rules.renew_session(id));
         }
         Ok(())

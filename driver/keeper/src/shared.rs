@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tracing::error;
 
 use crate::journal::Journal;
-use crate::rules::{ChannelId, Generation, Need, NewChannel, Outcome};
+use crate::rules::{ChannelId, Generation, Need, NewChannel, Outcome, Presence};
 
 #[derive(Debug)]
 struct Inner {
@@ -108,6 +108,16 @@ impl Shared {
         }
     }
 
+    /// Like the counting of data, it wakes nobody.
+    pub fn note_use(&self) {
+        self.0.rules.lock().note_use();
+    }
+
+    pub fn arrive(&self, client: Presence) -> Present<'_> {
+        self.update(|rules| rules.arrive(client));
+        Present { shared: self, client }
+    }
+
     pub fn open_channel(&self, new: NewChannel) -> Result<OpenChannel, Refusal> {
         let id = self.update(|rules| rules.open_channel(new, SystemTime::now()))?;
         Ok(OpenChannel { shared: self.clone(), id })
@@ -116,6 +126,18 @@ impl Shared {
     /// Records a channel that ends before it has begun.
     pub fn reject_channel(&self, new: NewChannel, close: Close) {
         self.update(|rules| rules.reject_channel(new, close, SystemTime::now()));
+    }
+}
+
+/// The client leaves when this is dropped.
+pub struct Present<'a> {
+    shared: &'a Shared,
+    client: Presence,
+}
+
+impl Drop for Present<'_> {
+    fn drop(&mut self) {
+        self.shared.update(|rules| rules.leave(self.client));
     }
 }
 

@@ -3,13 +3,13 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Code, Error, Refusal, Result};
+use berth_model::{Capability, Code, Error, Refusal, Result};
 use berth_protocol::Question;
-use berth_store::{LedgerFile, SavedMachine, copy_sparse, files};
+use berth_store::{LedgerFile, SandboxFolder, SavedMachine, VolumeFolder, copy_sparse, files};
 use tracing::{info, warn};
 
 use crate::agent::{Agent, no_answer};
@@ -29,7 +29,9 @@ pub struct Steps<M> {
     pub shared: Shared,
     pub machine: Arc<M>,
     pub agent: Agent,
-    pub disk: PathBuf,
+    pub folder: SandboxFolder,
+    /// Those that the guest writes.
+    pub volumes: Vec<VolumeFolder>,
     /// The file that the machine has as its disk.
     pub disk_inode: Option<u64>,
     pub names: Names,
@@ -56,7 +58,7 @@ impl<M: Machine> Steps<M> {
 
     async fn perform(&self, step: &Step) -> Result {
         match step {
-            Step::PauseMachine => self.machine.set_paused(true).await,
+            Step::PauseMachine | Step::PauseAgain => self.machine.set_paused(true).await,
             Step::ResumeMachine => self.machine.set_paused(false).await,
             Step::Wake => match tokio::time::timeout(FLUSH_TIMEOUT, self.machine.wake()).await {
                 Ok(woken) => woken,
@@ -64,11 +66,18 @@ impl<M: Machine> Steps<M> {
             },
             Step::FreezeProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(true)).await,
             Step::ThawProcesses => self.ask(FREEZE_TIMEOUT, Question::Freeze(false)).await,
-            Step::Save(folder) => self.save(SavedMachine::at(folder)).await,
+            Step::Flush if !self.agent.has(Capability::Flush) => {
+                Err(Error::outdated(&self.shared.read(|rules| rules.name().clone()), Capability::Flush.name()))
+            }
+            Step::Flush => self.ask(FLUSH_TIMEOUT, Question::Flush).await,
+            Step::Save(folder) => self.save(SavedMachine::at(folder), true).await,
+            Step::SaveDisk(folder) => self.save(SavedMachine::at(folder), false).await,
+            Step::SaveSuspension => self.suspend().await,
             Step::Probe { grace } => self.ask(grace.saturating_add(PROBE_TIMEOUT), Question::Time).await,
             Step::ShutDown { grace } => {
                 let question = Question::Shutdown { grace: *grace, main_signal: self.stop_signal };
                 self.ask(grace.saturating_add(FLUSH_TIMEOUT), question).await?;
+                self.volumes.iter().try_for_each(|volume| volume.set_dirty(false))?;
                 self.check_disk()
             }
             Step::Drain => {
@@ -84,10 +93,11 @@ impl<M: Machine> Steps<M> {
 
     /// A flush into a file that has lost its name keeps nothing.
     fn check_disk(&self) -> Result {
-        if inode(&self.disk)? == self.disk_inode {
+        if inode(&self.folder.disk())? == self.disk_inode {
             return Ok(());
         }
-        Err(Error::new(Code::Damaged, format!("{} was deleted or replaced", self.disk.display())))
+        let path = std::path::absolute(self.folder.disk()).unwrap_or(self.folder.disk());
+        Err(Error::new(Code::Damaged, format!("{} was deleted or replaced", path.display())))
     }
 
     async fn ask(&self, timeout: Duration, question: Question) -> Result {
@@ -98,12 +108,36 @@ impl<M: Machine> Steps<M> {
         }
     }
 
-    async fn save(&self, to: SavedMachine) -> Result {
+    async fn save(&self, to: SavedMachine, with_memory: bool) -> Result {
         self.shared.read(|rules| LedgerFile::save(&to.ledger(), rules.ledger()))?;
-        self.machine.save(&to).await?;
+        if with_memory {
+            self.machine.save(&to).await?;
+            self.names.save(&to)?;
+        }
         self.shared.journal(|journal| journal.output.save(to.path()))?;
-        self.names.save(&to)?;
-        let disk = self.disk.clone();
-        tokio::task::spawn_blocking(move || copy_sparse(&disk, &to.disk())).await.map_err(io::Error::other)?
+        let disk = self.folder.disk();
+        on_thread(move || copy_sparse(&disk, &to.disk())).await
     }
+
+    /// The disks, the ledger and the output stay where they are.
+    async fn suspend(&self) -> Result {
+        self.check_disk()?;
+        let staging = self.folder.stage_suspension()?;
+        let saved = SavedMachine::at(staging.path());
+        self.machine.save(&saved).await?;
+        self.names.save(&saved)?;
+        let disks: Vec<_> = self.volumes.iter().map(VolumeFolder::disk).chain([self.folder.disk()]).collect();
+        on_thread(move || {
+            files::sync_with_entries(saved.path())?;
+            // The host gets back what it has cached of them too.
+            disks.iter().chain([&saved.memory()]).try_for_each(|path| files::sync_and_evict(path))
+        })
+        .await?;
+        self.shared.read(|rules| self.shared.journal(|journal| journal.sync_ledger(rules.ledger())))?;
+        self.folder.publish_suspension(staging)
+    }
+}
+
+async fn on_thread(work: impl FnOnce() -> Result + Send + 'static) -> Result {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }

@@ -15,6 +15,7 @@ use berth_protocol::{CopyJob, Frame, FrameError, ProcessId, ProcessSpec, Protoco
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use crate::changes::Changes;
 use crate::engine::Engine;
 use crate::log_level::LogLevel;
 use crate::name::Name;
@@ -23,6 +24,8 @@ use crate::port::Port;
 
 /// The argument by which the `berth` program becomes a keeper. The next is a [`Boot`], as JSON.
 pub const KEEPER_COMMAND: &str = "__keeper";
+/// The same for a helper. An older program would take that for the sandbox itself, and refuses this.
+pub const HELPER_COMMAND: &str = "__helper";
 
 /// What a keeper is told besides its sandbox's files. It holds no secret, so it travels as an argument.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -36,6 +39,8 @@ pub struct Boot {
     pub resolvers: Vec<SocketAddr>,
     /// The folder of a snapshot to resume.
     pub snapshot: Option<PathBuf>,
+    #[serde(default)]
+    pub kind: BootKind,
     /// A new sandbox that fails to boot is removed.
     pub new: bool,
     #[serde(default)]
@@ -43,6 +48,19 @@ pub struct Boot {
     /// The launcher's offer, for a failure that comes before its call is read.
     #[serde(default)]
     pub protocol: Protocol,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BootKind {
+    #[default]
+    Usual,
+    /// The snapshot has no memory, so the guest boots from its disk.
+    DiskOnly,
+    /// Goes on from the sandbox's own suspension.
+    Wake,
+    /// Runs the helper of a sandbox that is not running.
+    Helper,
 }
 
 /// The signals by which a client ends a keeper of any version, whether or not that can answer a call.
@@ -121,6 +139,19 @@ pub enum Call {
     Pause(bool),
     Snapshot(PathBuf),
     Stop(Duration),
+    /// These need `Capability::Update`.
+    Update(Box<Changes>),
+    Suspend,
+    SnapshotDisk(PathBuf),
+    /// These need `Capability::ProcessTrees`.
+    Tasks,
+    SignalTree {
+        id: ProcessId,
+        signal: u8,
+    },
+    /// Kills all of a process and frees its id.
+    Retire(ProcessId),
+    Process(ProcessId),
     /// For tests of debug builds: ends a supervised task of the keeper or the agent.
     Sabotage {
         task: String,

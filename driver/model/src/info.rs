@@ -8,9 +8,12 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
+use crate::expiry::OnExpire;
 use crate::ledger::{Fate, Record};
+use crate::mounts::NamedVolume;
 use crate::name::Name;
 use crate::network::Network;
+use crate::options::Shape;
 use crate::port::Port;
 use crate::spec::Spec;
 use crate::status::{State, Status};
@@ -38,12 +41,33 @@ pub struct SandboxInfo {
     pub labels: BTreeMap<String, String>,
     /// What its last keeper speaks.
     pub protocol: Protocol,
+    pub suspended: bool,
+    pub named_volumes: Vec<NamedVolume>,
+    pub ttl_seconds: Option<f64>,
+    pub idle_seconds: Option<f64>,
+    pub on_expire: OnExpire,
+    pub expires_at: Option<String>,
+    /// Set if its processes may use less than all of `cpus`.
+    pub cpu_limit: Option<f64>,
+    /// What it will have from its next boot, if that differs.
+    pub next_shape: Option<Shape>,
 }
 
 impl SandboxInfo {
     pub fn new(spec: Spec, status: Status) -> Self {
+        let spec = if status.state.has_ended() && !status.suspended { spec.at_next_boot() } else { spec };
         let options = spec.options;
         Self {
+            suspended: status.suspended,
+            ttl_seconds: options.expiry.ttl.map(|time| time.as_secs_f64()),
+            idle_seconds: options.expiry.idle.map(|time| time.as_secs_f64()),
+            on_expire: options.expiry.action,
+            // One that has ended has no keeper, but `prune` still removes it then.
+            expires_at: status
+                .expires_at
+                .filter(|_| !status.state.has_ended() || options.expiry.action == OnExpire::Remove),
+            cpu_limit: options.cpu_quota.map(|_| options.shape().cpus.into()),
+            next_shape: spec.next_shape,
             keep_output_bytes: options.kept_output(),
             name: spec.name,
             state: status.state,
@@ -60,6 +84,7 @@ impl SandboxInfo {
             disk_bytes: options.disk,
             ports: status.ports,
             volumes: options.volumes,
+            named_volumes: options.named_volumes,
             network: options.network,
             labels: options.labels,
             protocol: status.protocol,
@@ -88,6 +113,14 @@ pub struct ProcessInfo {
     pub oom_killed: bool,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
+}
+
+impl ProcessInfo {
+    /// `None` unless it has exited.
+    pub fn status(&self) -> Option<ExitStatus> {
+        let Self { exit_code, signal, timed_out, oom_killed, .. } = *self;
+        (self.state == ProcessState::Exited).then_some(ExitStatus { exit_code, signal, timed_out, oom_killed })
+    }
 }
 
 impl From<&Record> for ProcessInfo {
@@ -181,4 +214,5 @@ pub struct SnapshotInfo {
     pub created_at: String,
     /// What its memory and disk take on the host.
     pub size_bytes: u64,
+    pub disk_only: bool,
 }

@@ -4,12 +4,16 @@
 //! its own in `berth`.
 
 pub mod call;
+mod changes;
 mod engine;
 mod error;
 mod event;
+mod expiry;
 mod info;
 pub mod ledger;
+mod limit;
 mod log_level;
+mod mounts;
 mod name;
 mod network;
 mod options;
@@ -24,15 +28,19 @@ pub use berth_protocol::{
     HOST_ALIAS, HOST_ALIAS_ADDRESS, Offsets, Position, ProcessEvent, ProcessId, ProcessSpec, Protocol, Refusal, Side,
     Stream, View, WindowSize,
 };
+pub use changes::Changes;
 pub use engine::{Engine, EngineChoice, NoKvm};
 pub use error::{Error, Result, at};
 pub use event::{Event, Happening};
+pub use expiry::{Expiry, OnExpire};
 pub use info::{ChannelInfo, MachineCounters, ProcessInfo, ProcessState, SandboxInfo, SnapshotInfo, Stats};
+pub use limit::Limit;
 pub use log_level::LogLevel;
+pub use mounts::{NamedVolume, Tmpfs};
 pub use name::Name;
 pub use network::{Network, Rule, Verdict};
-pub use options::{OnDisconnect, Options};
+pub use options::{Cpus, OnDisconnect, Options, Shape};
 pub use port::Port;
-pub use spec::{ImageDefaults, Owner, Spec};
+pub use spec::{DiskKind, ImageDefaults, Owner, Spec};
 pub use status::{State, Status};
 pub use volume::Volume;

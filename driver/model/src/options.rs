@@ -1,19 +1,24 @@
 //! What a user asks of a new sandbox.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use berth_protocol::{Fixtures, ProcessSpec};
+use berth_protocol::{Code, Fixtures, ProcessSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::EngineChoice;
+use crate::engine::{Engine, EngineChoice};
 use crate::error::{Error, Result};
+use crate::expiry::{Expiry, OnExpire};
+use crate::limit::Limit;
 use crate::log_level::LogLevel;
+use crate::mounts::{self, NamedVolume, Tmpfs};
 use crate::name::Name;
 use crate::network::Network;
 use crate::port::Port;
-use crate::volume::{self, Volume};
+use crate::volume::Volume;
 
 const MIB: u64 = 1 << 20;
 const MAX_CPUS: u8 = 32;
@@ -22,6 +27,49 @@ const MEMORY_PER_FURTHER_CPU: u64 = 2 * MIB;
 const DISK_SIZES: RangeInclusive<u64> = 16 * MIB..=4 << 40;
 const DEFAULT_KEPT_OUTPUT: u64 = 256 * MIB;
 const MAX_ENVIRONMENT: usize = 1 << 20;
+/// The folders that each boot mounts on, the files that it writes, and one that an SSH login does.
+const INJECTED: [&str; 7] =
+    ["/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/profile.d/00-berth-path.sh"];
+
+/// A number of CPUs, which need not be whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "f64", into = "f64")]
+pub struct Cpus {
+    thousandths: u32,
+}
+
+impl TryFrom<f64> for Cpus {
+    type Error = Error;
+
+    fn try_from(number: f64) -> Result<Self> {
+        if !(0.01..=f64::from(MAX_CPUS)).contains(&number) {
+            return Err(Error::invalid(format!("a sandbox has 1 to {MAX_CPUS} CPUs, or a part of one from 0.01")));
+        }
+        Ok(Self { thousandths: (number * 1000.0).round() as u32 })
+    }
+}
+
+impl From<Cpus> for f64 {
+    fn from(cpus: Cpus) -> Self {
+        f64::from(cpus.thousandths) / 1000.0
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.trim().parse::<f64>().map_err(|_| Error::invalid("write a number such as 2 or 0.5"))?.try_into()
+    }
+}
+
+/// What can change only between boots.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub cpus: Cpus,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Options {
@@ -36,6 +84,7 @@ pub struct Options {
     pub user: Option<String>,
     pub hostname: Option<String>,
     pub ports: Vec<Port>,
+    /// The shares.
     pub volumes: Vec<Volume>,
     pub network: Network,
     pub labels: BTreeMap<String, String>,
@@ -58,6 +107,18 @@ pub struct Options {
     pub log_level: Option<LogLevel>,
     /// How much of its processes' output the host keeps, if not the default.
     pub keep_output: Option<u64>,
+    pub expiry: Expiry,
+    pub named_volumes: Vec<NamedVolume>,
+    pub tmpfs: Vec<Tmpfs>,
+    /// What the processes may use together, in thousandths of a CPU, if that is less than all of `cpus`.
+    pub cpu_quota: Option<u32>,
+    pub shm_size: Option<u64>,
+    pub limits: Vec<Limit>,
+    /// Only what is mounted on the root can be written.
+    pub read_only: bool,
+    /// The servers that the keeper asks for the guest, instead of the setting's.
+    pub dns: Vec<IpAddr>,
+    pub dns_search: Vec<String>,
 }
 
 impl Default for Options {
@@ -86,6 +147,15 @@ impl Default for Options {
             uploads: Vec::new(),
             log_level: None,
             keep_output: None,
+            expiry: Expiry::default(),
+            named_volumes: Vec::new(),
+            tmpfs: Vec::new(),
+            cpu_quota: None,
+            shm_size: None,
+            limits: Vec::new(),
+            read_only: false,
+            dns: Vec::new(),
+            dns_search: Vec::new(),
         }
     }
 }
@@ -93,6 +163,71 @@ impl Default for Options {
 impl Options {
     pub fn kept_output(&self) -> u64 {
         self.keep_output.unwrap_or(DEFAULT_KEPT_OUTPUT)
+    }
+
+    pub fn shape(&self) -> Shape {
+        let cpus = Cpus { thousandths: self.cpu_quota.unwrap_or(u32::from(self.cpus) * 1000) };
+        Shape { cpus, memory_bytes: self.memory, disk_bytes: self.disk }
+    }
+
+    pub fn set_cpus(&mut self, Cpus { thousandths }: Cpus) {
+        self.cpus = thousandths.div_ceil(1000) as u8;
+        self.cpu_quota = (thousandths % 1000 != 0).then_some(thousandths);
+    }
+
+    /// Whether something that outlasts the sandbox may be owed its writes.
+    pub fn writes_elsewhere(&self) -> bool {
+        !self.volumes.is_empty() || self.named_volumes.iter().any(|volume| !volume.read_only)
+    }
+
+    /// The paths in the guest at which berth has put something, and which so are no part of a commit.
+    pub fn injected(&self) -> Vec<String> {
+        let fixtures = &self.fixtures;
+        let mut paths = Vec::from(INJECTED);
+        paths.extend(self.volumes.iter().map(|share| share.guest.as_str()));
+        paths.extend(self.named_volumes.iter().map(|volume| volume.guest.as_str()));
+        paths.extend(self.tmpfs.iter().map(|tmpfs| tmpfs.guest.as_str()));
+        paths.extend(self.uploads.iter().map(|(_, destination)| destination.as_str()));
+        paths.extend(fixtures.tmpfs.iter().map(|(folder, _)| folder.as_str()));
+        paths.extend(fixtures.links.iter().map(|(path, _)| path.as_str()));
+        paths.extend(fixtures.files.iter().map(|file| file.path.as_str()));
+        paths.into_iter().map(|path| mounts::target(path).display().to_string()).collect()
+    }
+
+    /// Why a sandbox of these takes no snapshot with its memory, with the remedy.
+    pub fn obstacle_to_snapshots(&self, engine: Engine) -> Option<&'static str> {
+        if engine != Engine::Kvm {
+            Some("the emulated engine takes no snapshots of memory; use --disk-only, or a host with KVM")
+        } else if !self.volumes.is_empty() {
+            Some("a sandbox with a shared folder takes no snapshots of memory; use --disk-only, or `berth cp` for -v")
+        } else if !self.named_volumes.is_empty() {
+            Some("a sandbox with a volume takes no snapshots of memory, which the volume would outrun; use --disk-only")
+        } else {
+            None
+        }
+    }
+
+    /// Why a sandbox of these cannot be suspended, with the remedy.
+    pub fn obstacle_to_suspending(&self, engine: Engine) -> Option<&'static str> {
+        if engine != Engine::Kvm {
+            Some("the emulated engine cannot save a sandbox's memory; stop it instead, or use a host with KVM")
+        } else if !self.volumes.is_empty() {
+            Some("a sandbox with a shared folder cannot be suspended; use a volume or `berth cp` instead")
+        } else if self.auto_remove || self.tethered {
+            Some("a sandbox that ends with its client or is then removed cannot be suspended; use --name, and no --rm")
+        } else {
+            None
+        }
+    }
+
+    /// Whether what is to happen on expiry can.
+    pub fn check_expiry(&self, engine: Engine) -> Result {
+        match self.obstacle_to_suspending(engine) {
+            Some(why) if self.expiry.action == OnExpire::Suspend => {
+                Err(Error::new(Code::Unsupported, format!("--on-expire suspend cannot work: {why}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether a sandbox can be made of these, on a host with `host_memory` bytes.
@@ -113,7 +248,15 @@ impl Options {
         {
             return Err(Error::invalid(format!("the working folder {path:?} is not absolute; begin it with /")));
         }
-        volume::check(&self.volumes)
+        if self.read_only && !self.uploads.is_empty() {
+            return Err(Error::invalid("nothing can be uploaded to a read-only root; leave one of them out"));
+        }
+        if self.shm_size == Some(0) {
+            return Err(Error::invalid("--shm-size must be more than nothing"));
+        }
+        self.dns_search.iter().try_for_each(|domain| crate::text::host_name(domain).map(drop))?;
+        self.expiry.check()?;
+        mounts::check(&self.volumes, &self.named_volumes, &self.tmpfs)
     }
 
     fn check_memory(&self, host_memory: u64) -> Result {

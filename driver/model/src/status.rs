@@ -46,6 +46,12 @@ pub struct Status {
     /// The keeper's offer to its clients.
     #[serde(default)]
     pub protocol: Protocol,
+    /// When its `--ttl` will have passed.
+    #[serde(default)]
+    pub expires_at: Option<String>,
+    /// It has stopped with its memory saved. That is not stored, but seen from its folder.
+    #[serde(default)]
+    pub suspended: bool,
 }
 
 impl Status {
@@ -55,6 +61,8 @@ impl Status {
     pub const NOT_FLUSHED: &str = "so its disk was not flushed";
     /// The reason, or its end, for a sandbox that waits for room.
     pub const HELD: &str = "the host's disk is full, so the sandbox's writes wait; make room under BERTH_HOME";
+
+    pub const SUSPENDED: &str = "it was suspended";
 
     /// The same generation once it has ended, with no processes and no ports.
     pub fn ended(self, state: State, reason: String) -> Self {

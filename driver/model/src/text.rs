@@ -1,6 +1,6 @@
 //! Text from people, and text for people.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::Signal;
 
@@ -35,6 +35,15 @@ pub fn size(text: &str) -> Result<u64> {
     }
 }
 
+/// One that can stand in `/etc/hosts` and `/etc/resolv.conf` as it is.
+pub fn host_name(text: &str) -> Result<String> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if is_plain && (1..=253).contains(&text.len()) {
+        return Ok(text.into());
+    }
+    Err(Error::invalid(format!("{text:?} is no host name; use letters, digits, '-' and '.'")))
+}
+
 /// A signal by number or name, with or without `SIG`.
 pub fn signal(text: &str) -> Result<u8> {
     match signal_number(text.to_ascii_uppercase().trim_start_matches("SIG")) {
@@ -56,6 +65,10 @@ fn signal_number(name: &str) -> Option<u8> {
 /// A time as berth's JSON has it.
 pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
+}
+
+pub fn duration(time: Duration) -> String {
+    humantime::format_duration(time).to_string()
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! A host folder or file that the guest sees.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -42,21 +42,4 @@ impl FromStr for Volume {
             _ => Err(Error::invalid("write a share as HOST:GUEST[:ro], where GUEST is an absolute path other than /")),
         }
     }
-}
-
-/// Whether each can be mounted where it says, and none would hide another.
-pub(crate) fn check(volumes: &[Volume]) -> Result {
-    for (index, volume) in volumes.iter().enumerate() {
-        let (guest, target) = (&volume.guest, volume.target());
-        if target.components().any(|part| part == Component::ParentDir) {
-            return Err(Error::invalid(format!("the share at {guest:?} has .. in its path; write it without")));
-        }
-        if target == Path::new("/") || target == Path::new("/proc") {
-            return Err(Error::invalid(format!("the guest needs {guest:?} for itself; put the share elsewhere")));
-        }
-        if volumes[..index].iter().any(|earlier| earlier.target() == target && earlier != volume) {
-            return Err(Error::invalid(format!("two shares are at {guest:?}; leave one out, or put it elsewhere")));
-        }
-    }
-    Ok(())
 }

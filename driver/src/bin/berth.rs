@@ -7,8 +7,9 @@ use std::process::{Command, ExitCode};
 use berth::keeper::{self, KEEPER_COMMAND};
 use berth::program;
 use berth_cli::{FAILED, Invocation, notice};
+use berth_model::call::HELPER_COMMAND;
 
-const STARTING_COMMANDS: [&str; 5] = ["run", "create", "start", "restore", "fork"];
+const STARTING_COMMANDS: [&str; 6] = ["run", "create", "start", "restart", "restore", "fork"];
 /// It has the servers, so that their libraries slow the start of no other command.
 const SERVER_PROGRAM: &str = "berth-server";
 
@@ -17,7 +18,7 @@ fn main() -> ExitCode {
     unsafe { berth_runtime::bulk::keep_freed_frames() };
     let arguments: Vec<_> = std::env::args_os().collect();
     match &arguments[..] {
-        [_, command, boot] if command == KEEPER_COMMAND => {
+        [_, command, boot] if command == KEEPER_COMMAND || command == HELPER_COMMAND => {
             // SAFETY: there is still one thread, and no value owns a descriptor.
             return unsafe { keeper::main(&boot.to_string_lossy()) };
         }

@@ -7,6 +7,8 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
+use crate::unfinished::Unfinished;
+
 /// ```no_run
 /// berth_store::AtomicWrite::to("spec.json".as_ref()).write(b"{}")?;
 /// # std::io::Result::Ok(())
@@ -47,6 +49,18 @@ impl<'a> AtomicWrite<'a> {
         let file = tempfile::Builder::new().prefix(".new").make_in(self.scratch.unwrap_or(self.folder()), create)?;
         file.as_file().write_all(bytes)?;
         self.publish(file)
+    }
+
+    /// For a file that is too large to write at once.
+    pub fn begin(self) -> io::Result<Unfinished> {
+        Unfinished::new(self.scratch.unwrap_or(self.folder()))
+    }
+
+    pub fn finish(self, file: Unfinished) -> io::Result<()> {
+        if self.synced {
+            file.file.sync_data()?;
+        }
+        self.publish(file.named(self.scratch.unwrap_or(self.folder()))?)
     }
 
     /// Gives a finished temporary file its name.

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use berth_model::{Error, Result, at};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 pub fn make_folder(path: &Path) -> Result {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
@@ -29,6 +30,22 @@ pub fn if_present<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>> {
 
 pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     if_present(path, fs::read(path))
+}
+
+/// Of a file or a folder.
+pub fn sync(path: &Path) -> Result {
+    File::open(path).and_then(|file| file.sync_all()).map_err(at(path))
+}
+
+pub fn sync_and_evict(path: &Path) -> Result {
+    let file = File::open(path).and_then(|file| file.sync_all().map(|()| file)).map_err(at(path))?;
+    posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).map_err(at(path))
+}
+
+/// Of a folder, and of all that is directly in it.
+pub fn sync_with_entries(folder: &Path) -> Result {
+    entries(folder)?.iter().try_for_each(|entry| sync(&entry.path))?;
+    sync(folder)
 }
 
 pub fn remove(path: &Path) -> Result {

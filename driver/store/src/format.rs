@@ -23,6 +23,14 @@ const WITH_FEATURES: u32 = 2;
 pub enum Feature {
     LogLevel,
     KeepOutput,
+    Expiry,
+    NamedVolumes,
+    /// The options of Docker's that the agent carries out, and `--dns`.
+    GuestOptions,
+    LayeredImage,
+    NextShape,
+    Suspension,
+    DiskOnly,
     /// One that a newer berth has added.
     #[serde(other)]
     Unknown,

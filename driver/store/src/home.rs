@@ -1,15 +1,17 @@
 //! The top of berth's home.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_model::{Code, Error, Name, Result, at};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 
-use crate::files;
+use crate::image_disk::ImageDisk;
 use crate::sandbox::SandboxFolder;
 use crate::snapshots::Snapshots;
 use crate::ssh::SshKeys;
 use crate::templates::Templates;
+use crate::volumes::{Mounter, Volumes};
+use crate::{expired, files};
 
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
@@ -17,6 +19,10 @@ pub struct Home(PathBuf);
 impl Home {
     pub fn new(path: PathBuf) -> Self {
         Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
     /// Fails if sandboxes cannot be kept here.
@@ -43,6 +49,51 @@ impl Home {
         let mut names: Vec<Name> = entries.iter().flat_map(|entry| entry.name.parse()).collect();
         names.sort();
         Ok(names)
+    }
+
+    pub fn volumes(&self) -> Volumes {
+        Volumes::new(self.0.join("volumes"))
+    }
+
+    /// Each sandbox that has the volume among its mounts. One that cannot be read is passed over.
+    pub fn mounters(&self, volume: &Name) -> Result<Vec<Mounter>> {
+        let mut mounters = Vec::new();
+        for name in self.sandbox_names()? {
+            let sandbox = self.sandbox(&name);
+            for folder in [sandbox.helper(), sandbox] {
+                let mounts = match folder.spec() {
+                    Ok(spec) => spec.options.named_volumes,
+                    Err(error) if matches!(error.code(), Code::NoSuchSandbox | Code::Damaged | Code::NewerFormat) => {
+                        continue;
+                    }
+                    Err(error) => return Err(error),
+                };
+                if let Some(mount) = mounts.iter().find(|mount| mount.name == *volume) {
+                    mounters.push(Mounter { folder, read_only: mount.read_only });
+                }
+            }
+        }
+        Ok(mounters)
+    }
+
+    /// The files that sandboxes and snapshots have below the newest of their image.
+    pub fn lower_image_files(&self) -> Result<Vec<PathBuf>> {
+        let mut lower = Vec::new();
+        for holder in
+            files::entries(&self.0.join("sandboxes"))?.into_iter().chain(files::entries(self.snapshots().folder())?)
+        {
+            lower.extend(ImageDisk::paths(&holder.path.join("image")).into_iter().rev().skip(1));
+        }
+        Ok(lower)
+    }
+
+    pub fn record_expiry(&self, name: &Name, why: &str) -> Result {
+        expired::record(&self.0, name, why)
+    }
+
+    /// When and why a sandbox of that name last removed itself.
+    pub fn expiry_of(&self, name: &Name) -> Result<Option<String>> {
+        expired::find(&self.0, name)
     }
 
     pub fn snapshots(&self) -> Snapshots {

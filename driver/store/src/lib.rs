@@ -3,9 +3,12 @@
 //! [`Home`] is the way in. Every file is private to the user, and either whole or absent. Everything here blocks.
 
 mod atomic;
+mod expired;
+mod ext4;
 pub mod files;
 mod format;
 mod home;
+mod image_disk;
 mod ledger_file;
 pub mod output;
 pub mod random;
@@ -18,9 +21,13 @@ mod sparse;
 mod ssh;
 mod staging;
 mod templates;
+mod unfinished;
+mod volumes;
 
 pub use atomic::AtomicWrite;
+pub use ext4::make_file_system;
 pub use home::Home;
+pub use image_disk::{Extent, ImageDisk, LayerHeader};
 pub use ledger_file::LedgerFile;
 pub use reserve::Reserve;
 pub use rotating::RotatingFile;
@@ -30,3 +37,5 @@ pub use sparse::copy_sparse;
 pub use ssh::{HOST_SUFFIX, SshKeys};
 pub use staging::Staging;
 pub use templates::{CacheEntry, Templates};
+pub use unfinished::Unfinished;
+pub use volumes::{Mounter, VolumeFolder, Volumes};

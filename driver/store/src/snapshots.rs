@@ -1,6 +1,5 @@
 //! Snapshots. Each is a folder with a machine's state and memory, its disks, its ledger and its description.
 
-use std::fs::File;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -71,7 +70,7 @@ impl SavedMachine {
     pub fn describe(&self, description: SnapshotDescription) -> Result {
         let path = self.description_file();
         let record = SnapshotRecord::from(description);
-        let line = format::encode(&record, record.spec.features()).map_err(at(&path))?;
+        let line = format::encode(&record, record.features()).map_err(at(&path))?;
         AtomicWrite::to(&path).synced(false).write(&line).map_err(at(&path))
     }
 
@@ -88,13 +87,13 @@ impl SavedMachine {
 #[derive(Debug, Clone)]
 pub struct Snapshots(PathBuf);
 
-fn sync(path: &Path) -> Result {
-    File::open(path).and_then(|file| file.sync_all()).map_err(at(path))
-}
-
 impl Snapshots {
     pub(crate) fn new(folder: PathBuf) -> Self {
         Self(folder)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
     }
 
     fn path(&self, name: &Name) -> PathBuf {
@@ -115,12 +114,9 @@ impl Snapshots {
 
     /// Syncs a staged snapshot, and gives it its name.
     pub fn publish(&self, staging: Staging, name: &Name) -> Result {
-        for entry in files::entries(staging.path())? {
-            sync(&entry.path)?;
-        }
-        sync(staging.path())?;
+        files::sync_with_entries(staging.path())?;
         match staging.publish(&self.path(name)) {
-            Ok(()) => sync(&self.0),
+            Ok(()) => files::sync(&self.0),
             Err(_) if self.exists(name)? => Err(Error::NameTaken(name.clone())),
             Err(error) => Err(at(self.path(name))(error)),
         }
@@ -131,7 +127,7 @@ impl Snapshots {
         for entry in files::entries(&self.0)? {
             let Ok(name) = entry.name.parse() else { continue };
             let saved = SavedMachine(entry.path);
-            let SnapshotDescription { created_at, spec, .. } = match saved.description() {
+            let SnapshotDescription { created_at, spec, disk_only, .. } = match saved.description() {
                 Ok(Some(description)) => description,
                 // It has just been removed.
                 Ok(None) if !saved.path().exists() => continue,
@@ -147,6 +143,7 @@ impl Snapshots {
                 image: spec.image,
                 created_at,
                 size_bytes: saved.size()?,
+                disk_only,
             });
         }
         all.sort_by(|a, b| a.name.cmp(&b.name));

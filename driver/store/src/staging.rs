@@ -44,8 +44,14 @@ impl Staging {
 
     /// Removes a published folder. It loses its name first, so that a half-removed one is never listed.
     pub fn retire(path: &Path) -> Result {
+        Self::retire_locked(path, ())
+    }
+
+    /// As [`Staging::retire`], with a lock on the folder that lasts until that has lost its name.
+    pub(crate) fn retire_locked<Lock>(path: &Path, lock: Lock) -> Result {
         let hidden = path.with_file_name(format!("{PREFIX}{}", random::hex::<6>()));
         fs::rename(path, hidden).map_err(at(path))?;
+        drop(lock);
         Self::sweep(&path.with_file_name(""))
     }
 

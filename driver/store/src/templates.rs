@@ -35,6 +35,10 @@ impl Templates {
         Self(folder)
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
     /// Enough of a file's metadata to tell that it has not changed.
     pub fn stamp(path: &Path) -> Result<String> {
         let file = path.metadata().map_err(at(path))?;

@@ -7,6 +7,7 @@ use berth_files::Share;
 
 use crate::arch;
 use crate::kvm::snapshot::Snapshot;
+use crate::virtio::block::Extent;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
@@ -21,10 +22,12 @@ pub struct Config {
     pub memory_bytes: u64,
     pub kernel: File,
     pub initramfs: &'static [u8],
-    /// The guest's `/dev/vda`, read-only.
-    pub image: File,
+    /// The guest's `/dev/vda`, read-only: these, end to end.
+    pub image: Vec<Extent>,
     /// The guest's `/dev/vdb`.
     pub disk: File,
+    /// The guest's `/dev/vdc` and on.
+    pub volumes: Vec<Volume>,
     pub shares: Vec<Share>,
     /// Resumes this instead of booting.
     pub snapshot: Option<Snapshot>,
@@ -32,6 +35,12 @@ pub struct Config {
     pub agent_port: u32,
     /// Stays open in each part, for the `tracing` subscriber that the part inherits.
     pub log: BorrowedFd<'static>,
+}
+
+#[derive(Debug)]
+pub struct Volume {
+    pub file: File,
+    pub read_only: bool,
 }
 
 /// The kernel's command line on both engines.

@@ -93,7 +93,9 @@ unsafe fn start_engine(
     vmm.keep.extend(file_server.iter().map(AsRawFd::as_raw_fd));
     match config.engine {
         Engine::Kvm => {
-            vmm.keep.extend([&config.kernel, &config.image, &config.disk].map(AsRawFd::as_raw_fd));
+            vmm.keep.extend([&config.kernel, &config.disk].map(AsRawFd::as_raw_fd));
+            vmm.keep.extend(config.image.iter().map(|extent| extent.file.as_raw_fd()));
+            vmm.keep.extend(config.volumes.iter().map(|volume| volume.file.as_raw_fd()));
             vmm.keep.extend(config.snapshot.iter().map(|snapshot| snapshot.memory.as_raw_fd()));
             // SAFETY: our caller promises that there is one thread.
             let pid = unsafe { vmm.fork(|| kvm::machine::run(config, wires, file_server)) }?;

@@ -17,7 +17,7 @@ mod process;
 pub mod virtio;
 
 pub use berth_files::Share;
-pub use config::{Config, Engine};
+pub use config::{Config, Engine, Volume};
 pub use error::{Error, SnapshotError};
 pub use kvm::snapshot::{Snapshot, SnapshotFiles};
 pub use launch::{Machine, Part, Role, launch};

@@ -75,6 +75,9 @@ codes! {
     Cancelled = "cancelled",
     NoSuchSnapshot = "no_such_snapshot",
     UnlikeCpu = "unlike_cpu",
+    NoSuchVolume = "no_such_volume",
+    VolumeInUse = "volume_in_use",
+    Suspended = "suspended",
 
     NoKvm = "no_kvm",
     NoKernel = "no_kernel",

@@ -39,6 +39,49 @@ pub struct ShareMount {
     pub read_only: bool,
 }
 
+/// What a sandbox has beyond its [`Setup`], which cannot grow. A new variant goes last.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Extra {
+    /// Each is on the next disk after the sandbox's own.
+    Volume {
+        target: String,
+        read_only: bool,
+    },
+    /// `options` are as `mount -o` takes them.
+    Tmpfs {
+        target: String,
+        options: String,
+    },
+    ShmSize(u64),
+    /// `resource` is the number that `setrlimit` has for it.
+    Limit {
+        resource: u32,
+        soft: u64,
+        hard: u64,
+    },
+    ReadOnlyRoot,
+    SearchDomain(String),
+    /// What all processes may use together, in thousandths of a CPU.
+    CpuQuota(u32),
+    /// The sandbox's disk may be larger than its file system.
+    GrowDisk,
+}
+
+/// A Linux process in the guest.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskReport {
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub user: String,
+    pub cpu_millis: u64,
+    pub memory_bytes: u64,
+    pub command: String,
+    /// The process that it is, or that started it. An SSH session without a name has none.
+    pub process: Option<ProcessId>,
+    /// That process has exited.
+    pub is_leftover: bool,
+}
+
 /// What an embedding program needs in place before the main process starts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fixtures {
@@ -99,6 +142,12 @@ pub enum Question {
     },
     /// Writes out what is cached. It needs `Capability::Flush`.
     Flush,
+    /// Comes before the `Setup` of a guest that has just booted, and so has this build's agent.
+    Prepare(Vec<Extra>),
+    /// It needs `Capability::ProcessTrees`, as the next does.
+    Tasks,
+    /// Signals all that a process has started, also after its exit. After SIGKILL, the answer waits for their end.
+    SignalTree(ProcessId, u8),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -109,6 +158,7 @@ pub enum Answer {
     Processes(Vec<ProcessReport>),
     Usage(GuestUsage),
     KernelLog(Vec<u8>),
+    Tasks(Vec<TaskReport>),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,6 +242,11 @@ pub enum Notice {
     StartSession {
         ticket: u32,
         session: Box<Session>,
+    },
+    /// The kernel has killed `kills` of what `process` is or has started. It needs `Capability::ProcessTrees`.
+    OutOfMemory {
+        process: Option<ProcessId>,
+        kills: u64,
     },
 }
 

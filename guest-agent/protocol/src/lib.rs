@@ -25,8 +25,8 @@ pub use channel::{Channel, ChannelKind, ChannelState};
 pub use close::{Close, CloseReason, MAX_DETAIL, Side, clip};
 pub use code::Code;
 pub use control::{
-    Account, Answer, Fixtures, GuestFile, GuestUsage, Notice, Order, ProcessReport, Question, Session, SessionStart,
-    Setup, ShareMount,
+    Account, Answer, Extra, Fixtures, GuestFile, GuestUsage, Notice, Order, ProcessReport, Question, Session,
+    SessionStart, Setup, ShareMount, TaskReport,
 };
 pub use exec::{
     Attached, BadProcessId, Exit, ExitStatus, Offsets, PerStream, Position, ProcessId, ProcessSpec, Stream, View,

@@ -49,8 +49,53 @@ pub enum Request {
 /// One end of a copy, which speaks tar on its standard streams.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CopyJob {
-    Pack { source: Vec<u8> },
-    Unpack { destination: Vec<u8> },
+    Pack {
+        source: Vec<u8>,
+    },
+    Unpack {
+        destination: Vec<u8>,
+    },
+    // The rest need `Capability::Layers`.
+    /// As `Unpack`, and all that is written belongs to `owner`, which is `USER[:GROUP]`.
+    UnpackAs {
+        destination: Vec<u8>,
+        owner: String,
+    },
+    /// Unpacks any tar archive in a folder. Without `owner`, files have the archive's.
+    Extract {
+        destination: Vec<u8>,
+        owner: Option<String>,
+    },
+    /// Packs what has changed against the image as an OCI layer, while every process stands still.
+    Layer {
+        left_out: Vec<String>,
+    },
+    /// Lists those changes. Each is `A`, `C` or `D`, a path and a zero byte.
+    Diff {
+        left_out: Vec<String>,
+    },
+}
+
+impl CopyJob {
+    /// The path in the guest that it concerns.
+    pub fn path(&self) -> &[u8] {
+        match self {
+            Self::Pack { source } => source,
+            Self::Unpack { destination } | Self::UnpackAs { destination, .. } | Self::Extract { destination, .. } => {
+                destination
+            }
+            Self::Layer { .. } | Self::Diff { .. } => b"/",
+        }
+    }
+
+    /// Whether every process stands still for it.
+    pub fn freezes(&self) -> bool {
+        matches!(self, Self::Layer { .. } | Self::Diff { .. })
+    }
+
+    pub fn takes_input(&self) -> bool {
+        matches!(self, Self::Unpack { .. } | Self::UnpackAs { .. } | Self::Extract { .. })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

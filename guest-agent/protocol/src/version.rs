@@ -28,10 +28,28 @@ pub enum Capability {
     Recording,
     /// An SSH session that has a name is a process, and outlives its connection.
     SshSessions,
+    /// The agent takes the copy jobs that came after `Pack` and `Unpack`, and the keeper passes them on.
+    Layers,
+    /// The agent lists and signals all that a process has started, and tells of each kill for memory.
+    ProcessTrees,
+    /// The keeper takes new options, a new name and a suspension while it runs, and saves a disk by itself.
+    Update,
 }
 
 impl Capability {
-    const ALL: [Self; 5] = [Self::KeeperLog, Self::AgentWarnings, Self::Flush, Self::Recording, Self::SshSessions];
+    const ALL: [Self; 8] = [
+        Self::KeeperLog,
+        Self::AgentWarnings,
+        Self::Flush,
+        Self::Recording,
+        Self::SshSessions,
+        Self::Layers,
+        Self::ProcessTrees,
+        Self::Update,
+    ];
+
+    /// Those that a client can count on only if the agent has them too.
+    pub const OF_BOTH: [Self; 3] = [Self::SshSessions, Self::Layers, Self::ProcessTrees];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -40,6 +58,9 @@ impl Capability {
             Self::Flush => "flush",
             Self::Recording => "recording",
             Self::SshSessions => "ssh_sessions",
+            Self::Layers => "layers",
+            Self::ProcessTrees => "process_trees",
+            Self::Update => "update",
         }
     }
 }

@@ -22,17 +22,30 @@ pub struct Supervisor {
 impl Supervisor {
     /// Runs `task`. Whatever it returns explains why it ended.
     pub fn watch(&self, name: impl Into<String>, task: impl Future<Output = impl Display> + Send + 'static) {
+        self.watch_unless_done(name, async move { Err(task.await) });
+    }
+
+    /// As [`Supervisor::watch`], for a task that may also finish.
+    pub fn watch_unless_done(
+        &self,
+        name: impl Into<String>,
+        task: impl Future<Output = Result<(), impl Display>> + Send + 'static,
+    ) {
         let (name, first_death) = (name.into(), self.first_death.clone());
         let (saboteur, sabotaged) = oneshot::channel();
         self.saboteurs.lock().insert(name.clone(), saboteur);
         let running = tokio::spawn(async move {
             tokio::select! {
-                why = task => why.to_string(),
-                Ok(panic) = sabotaged => if panic { panic!("sabotaged") } else { "sabotaged".into() },
+                result = task => result.map_err(|why| why.to_string()),
+                Ok(panic) = sabotaged => if panic { panic!("sabotaged") } else { Err("sabotaged".into()) },
             }
         });
         tokio::spawn(async move {
-            let how = running.await.map_or_else(|_| "panicked".into(), |why| format!("ended: {why}"));
+            let how = match running.await {
+                Ok(Ok(())) => return,
+                Ok(Err(why)) => format!("ended: {why}"),
+                Err(_) => "panicked".into(),
+            };
             first_death.send_modify(|first| _ = first.get_or_insert(TaskDeath { task: name, how }));
         });
     }

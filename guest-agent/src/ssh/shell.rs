@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::request::{Job, Login};
 use super::terminal;
-use crate::children::{Command, Defaults};
+use crate::children::{Command, Defaults, Role};
 use crate::files::put;
 use crate::helper::HELPER;
 
@@ -33,7 +33,16 @@ pub fn command(login: &Login, defaults: &Defaults) -> Result<Command, Refusal> {
         env.push(("SSH_TTY".into(), path.display().to_string()));
     }
     let workdir = workdir(login, defaults);
-    Ok(Command { program: program.into(), argv, env, workdir, user: login.user.clone(), terminal, stdin: true })
+    Ok(Command {
+        program: program.into(),
+        argv,
+        env,
+        workdir,
+        user: login.user.clone(),
+        terminal,
+        stdin: true,
+        role: Role::Workload,
+    })
 }
 
 /// For a named session.

@@ -12,7 +12,7 @@ pub const DISK_SIZE: &str = "200M";
 const LINES: usize = 250_000;
 
 /// Leaves no room, or so little that a write runs out in its middle. Shrinking the disk is quicker than filling it.
-fn fill(scene: &Scene) {
+pub fn fill(scene: &Scene) {
     let room = [0, 4 << 10, 64 << 10, 1 << 20][scene.pick(0..4)];
     // It cannot shrink below what is in use, and the load may have used more since.
     eventually("the disk is full", || {
@@ -21,7 +21,7 @@ fn fill(scene: &Scene) {
     });
 }
 
-fn make_room(scene: &Scene) {
+pub fn make_room(scene: &Scene) {
     resize(scene, DISK_SIZE).unwrap();
 }
 

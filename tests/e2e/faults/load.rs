@@ -79,7 +79,7 @@ fn forward(scene: &Scene) {
 
 /// Unlike busybox's `seq`, `dd` fails if any one of its writes has.
 fn write_and_sync(scene: &Scene) {
-    let name = scene.promises.new_name();
+    let name = format!("{}{}", ["", "v/"][scene.pick(0..2)], scene.promises.new_name());
     if scene.home.guest(&format!("dd if=/synced of=/{name} bs=16k conv=fsync")).code == 0 {
         scene.promises.written(&name, LINES, true);
     }

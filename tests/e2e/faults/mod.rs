@@ -1,6 +1,7 @@
-//! The fault campaign. `BERTH_SEED` replays another schedule, `BERTH_FAULTS` sets its length, and `--nocapture` shows
-//! each round as it goes.
+//! The fault campaign. `BERTH_SEED` replays another schedule, `BERTH_FAULTS` sets its length, `BERTH_ONLY` keeps
+//! the faults with that in their name, and `--nocapture` shows each round as it goes.
 
+mod chores;
 mod full_disk;
 mod load;
 mod promises;
@@ -20,7 +21,7 @@ use crate::layers::{Layer, gzip, layout};
 /// It does harm, checks what berth says meanwhile, and takes the harm away.
 type Fault = fn(&Scene) -> Left;
 
-const FAULTS: [(&str, Fault); 23] = [
+const FAULTS: [(&str, Fault); 34] = [
     ("kill client", strikes::kill_client),
     ("stop client", strikes::stop_client),
     ("kill keeper", |scene| strikes::kill(scene, "keeper")),
@@ -44,14 +45,27 @@ const FAULTS: [(&str, Fault); 23] = [
     ("full disk under an import", full_disk::import),
     ("full disk under a snapshot", full_disk::snapshot),
     ("full disk under a copy", full_disk::copy),
+    ("chore: a commit", chores::commit),
+    ("chore: a commit of a stopped sandbox", chores::commit_stopped),
+    ("chore: a copy into a stopped sandbox", chores::copy_stopped),
+    ("chore: a save", chores::save),
+    ("chore: a new volume", chores::create_volume),
+    ("chore: a snapshot of a disk", chores::snapshot_disk),
+    ("chore: an update", chores::update),
+    ("chore: a rename", chores::rename),
+    ("chore: an expiry", chores::expire),
+    ("chore: a suspension", chores::suspend),
+    ("chore: a wake", chores::wake),
 ];
 
 /// A sandbox has to outlast several, and then to leave nothing behind.
 const FAULTS_PER_SANDBOX: usize = 10;
 
-fn create(scene: &Scene) {
-    scene.home.ok("create --name s --disk 32M -m 256M builtin");
-    scene.home.guest("seq 20000 >/synced").ok();
+/// Only one without a volume can take a whole snapshot.
+fn create(scene: &Scene, with_volume: bool) {
+    scene.home.ok("volume create --size 32M v");
+    scene.home.ok(&format!("create --name s --disk 32M -m 256M {} builtin", if with_volume { "-v v:/v" } else { "" }));
+    scene.home.guest("mkdir -p /v; seq 20000 >/synced").ok();
     scene.promises.written("synced", 20_000, false);
     scene.serve_echo();
     assert!(load::echo(scene.home).is_some(), "the load fails with no fault");
@@ -80,19 +94,21 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
     let neighbour = Home::with_sandbox("-m 128M");
     let mut bystander = neighbour.berth("exec -i s cat").start();
     let mut random = fastrand::Rng::with_seed(setting("BERTH_SEED").unwrap_or(1) as u64);
-    let mut faults = FAULTS.to_vec();
+    let mut kinds = FAULTS.to_vec();
+    kinds.retain(|(name, _)| name.contains(&std::env::var("BERTH_ONLY").unwrap_or_default()));
+    let mut faults = kinds.clone();
     let count = setting("BERTH_FAULTS").unwrap_or(match setting("BERTH_SOAK") {
-        None => FAULTS.len(),
+        None => kinds.len(),
         Some(1) => 1000,
         Some(_) => 500,
     });
-    faults.resize_with(count, || FAULTS[random.usize(..FAULTS.len())]);
+    faults.resize_with(count, || kinds[random.usize(..kinds.len())]);
     random.shuffle(&mut faults);
     let mut counts = BTreeMap::<_, u32>::new();
     let mut slowest = Duration::ZERO;
-    for faults in faults.chunks(FAULTS_PER_SANDBOX) {
+    for (index, faults) in faults.chunks(FAULTS_PER_SANDBOX).enumerate() {
         let scene = Scene::new(&home, random.u64(..));
-        create(&scene);
+        create(&scene, index % 2 == 0);
         for (name, fault) in faults {
             *counts.entry(*name).or_default() += 1;
             println!("fault {}: {name}", counts.values().sum::<u32>());
@@ -105,6 +121,7 @@ fn no_fault_makes_berth_lie_hang_or_lose_a_synced_file() {
         }
         slowest = slowest.max(scene.slowest_listing());
         home.ok("rm -f s");
+        home.ok("volume rm v");
         home.assert_nothing_left();
     }
     println!("faults: {counts:?}; the listing was true after at most {slowest:?}");

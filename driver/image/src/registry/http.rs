@@ -17,7 +17,7 @@ use crate::error::Error;
 use crate::tls::Certificates;
 
 pub const ATTEMPTS: u32 = 5;
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The longest `Retry-After` that is waited out, and the shortest that the user is told of.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
@@ -82,14 +82,16 @@ fn may_pass(error: &ureq::Error, attempt: u32) -> bool {
 }
 
 impl Http {
-    pub fn new(certificates: &Certificates) -> Result<Self, Error> {
+    /// A registry has `answer_timeout` to answer, and to go on with that.
+    pub fn new(certificates: &Certificates, answer_timeout: Duration) -> Result<Self, Error> {
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(TIMEOUT))
             .timeout_connect(Some(TIMEOUT))
-            .timeout_recv_response(Some(TIMEOUT))
-            .timeout_per_read(Some(TIMEOUT))
+            .timeout_recv_response(Some(answer_timeout))
+            .timeout_per_read(Some(answer_timeout))
+            .timeout_per_write(Some(answer_timeout))
             // Whoever follows one has to choose its proxy, and whether it gets the token.
             .max_redirects(0)
             .build();
@@ -112,12 +114,12 @@ impl Http {
     pub fn send<B: AsSendBody>(
         &self,
         url: &Url,
-        make: impl Fn() -> (request::Builder, B),
+        make: impl Fn() -> std::io::Result<(request::Builder, B)>,
     ) -> Result<Response<Body>, Error> {
         let mut attempt = 0;
         loop {
             attempt += 1;
-            let (head, body) = make();
+            let (head, body) = make().map_err(Error::Layer)?;
             let (failure, asked) = match self.send_once(url, head, body)? {
                 Ok(response) if matches!(response.status().as_u16(), 408 | 429 | 500..) => {
                     (unexpected(url, response.status()), asked_pause(&response))
@@ -139,7 +141,7 @@ impl Http {
 
     pub fn get(&self, url: &Url, headers: &[(&str, String)]) -> Result<Response<Body>, Error> {
         self.send(url, || {
-            (headers.iter().fold(Request::builder(), |head, (name, value)| head.header(*name, value)), ())
+            Ok((headers.iter().fold(Request::builder(), |head, (name, value)| head.header(*name, value)), ()))
         })
     }
 

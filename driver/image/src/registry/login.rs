@@ -28,6 +28,8 @@ pub struct Login<'a> {
     pub options: &'a Options,
     /// Whether the registry is reached by TLS.
     pub secure: bool,
+    /// What is to be done with the repository, as a scope lists it.
+    pub actions: &'static str,
 }
 
 fn basic(credential: Option<&DockerCredential>) -> Option<String> {
@@ -61,7 +63,7 @@ impl Login<'_> {
             return Err(Error::Unreachable(self.image.registry.clone(), why.into()));
         }
         // After a redirect it may ask for another repository's.
-        let own_scope = format!("repository:{}:pull", self.image.repository);
+        let own_scope = format!("repository:{}:{}", self.image.repository, self.actions);
         let mut fields: Vec<_> =
             parameter("scope").filter(|asked| *asked != own_scope).map(|asked| ("scope", asked)).into_iter().collect();
         fields.push(("scope", own_scope));
@@ -83,7 +85,7 @@ impl Login<'_> {
             ]);
             let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
             let head = || Request::builder().method("POST").header("Content-Type", "application/x-www-form-urlencoded");
-            return self.http.send(realm, || (head(), form.as_str()));
+            return self.http.send(realm, || Ok((head(), form.as_str())));
         }
         let mut url = realm.clone();
         url.query_pairs_mut().extend_pairs(fields);

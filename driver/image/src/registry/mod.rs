@@ -1,4 +1,4 @@
-//! Pulls by the OCI distribution specification.
+//! Pulls and pushes by the OCI distribution specification.
 
 mod credentials;
 mod http;
@@ -6,6 +6,7 @@ mod login;
 mod mirror;
 mod proxy;
 mod pull;
+mod push;
 mod transport;
 
 pub use mirror::Mirror;

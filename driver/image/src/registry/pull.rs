@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::debug;
@@ -11,7 +12,7 @@ use ureq::Body;
 use ureq::http::{Request, Response};
 use url::Url;
 
-use super::http::{ATTEMPTS, Http, header, host, unexpected, unreachable};
+use super::http::{ATTEMPTS, Http, TIMEOUT, header, host, unexpected, unreachable};
 use super::login::Login;
 use super::proxy::is_loopback;
 use crate::digest::Digest;
@@ -24,17 +25,18 @@ use crate::tls::Certificates;
 const ACCEPT: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const SYSTEM_CERTIFICATES: [&str; 2] = ["/etc/docker/certs.d", "/etc/containers/certs.d"];
-const MAX_REDIRECTS: usize = 10;
+pub(super) const MAX_REDIRECTS: usize = 10;
 /// For one request. A token may expire while that waits its turn.
-const MAX_LOGINS: u32 = 3;
+pub(super) const MAX_LOGINS: u32 = 3;
 
 pub struct Registry<'a> {
-    http: Http,
-    image: &'a Reference,
+    pub(super) http: Http,
+    pub(super) image: &'a Reference,
     options: &'a Options,
     /// Of the repository, ending in a slash.
-    base: Url,
+    pub(super) base: Url,
     authorization: Mutex<Option<String>>,
+    actions: &'static str,
 }
 
 /// Plain HTTP is used only where it is allowed and the server speaks no TLS. A bad certificate stays an error.
@@ -45,18 +47,43 @@ fn speaks_only_plain(http: &Http, root: &Url) -> Result<bool, Error> {
 
 impl<'a> Registry<'a> {
     pub fn new(image: &'a Reference, options: &'a Options) -> Result<Self, Error> {
+        Self::with(image, options, "pull", TIMEOUT)
+    }
+
+    pub(super) fn with(
+        image: &'a Reference,
+        options: &'a Options,
+        actions: &'static str,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         let name = if image.registry == "docker.io" { "registry-1.docker.io" } else { &image.registry };
         let url = |scheme: &str, path: &str| {
             let parsed = Url::parse(&format!("{scheme}://{name}/v2/{path}"));
             parsed.map_err(|_| Error::Name(image.to_string(), "its registry is no valid host and port"))
         };
         let folders = options.certificate_folders.iter().cloned().chain(SYSTEM_CERTIFICATES.map(PathBuf::from));
-        let http = Http::new(&Certificates::in_folders(folders.map(|folder| folder.join(&image.registry))))?;
+        let http = Http::new(&Certificates::in_folders(folders.map(|folder| folder.join(&image.registry))), timeout)?;
         let root = url("https", "")?;
         let is_listed = options.insecure_registries.iter().any(|allowed| allowed.eq_ignore_ascii_case(name));
         let plain = (is_loopback(&root) || is_listed) && speaks_only_plain(&http, &root)?;
         let base = url(if plain { "http" } else { "https" }, &format!("{}/", image.repository))?;
-        Ok(Self { http, image, options, base, authorization: Mutex::new(None) })
+        Ok(Self { http, image, options, base, authorization: Mutex::new(None), actions })
+    }
+
+    /// The token goes only to the registry's own scheme, host and port.
+    pub(super) fn authorization_for(&self, url: &Url) -> Option<String> {
+        self.authorization.lock().clone().filter(|_| url.origin() == self.base.origin())
+    }
+
+    /// Answers a 401, and returns how many of a request's logins that has used up.
+    pub(super) fn log_in(&self, refusal: &Response<Body>) -> Result<u32, Error> {
+        let secure = self.base.scheme() == "https";
+        let login = Login { http: &self.http, image: self.image, options: self.options, secure, actions: self.actions };
+        let answer = login.answer(refusal)?;
+        // A password does not expire, so it gets one try.
+        let used = if answer.starts_with("Basic") { MAX_LOGINS } else { 1 };
+        *self.authorization.lock() = Some(answer);
+        Ok(used)
     }
 
     pub fn cancel(&self) {
@@ -81,14 +108,7 @@ impl<'a> Registry<'a> {
                         format!("{} redirects there, and it answered {status}; tell its operator", self.image.registry);
                     return Err(Error::Unreachable(host(&url).into(), why));
                 }
-                401 if logins < MAX_LOGINS => {
-                    let secure = self.base.scheme() == "https";
-                    let login = Login { http: &self.http, image: self.image, options: self.options, secure };
-                    let answer = login.answer(&response)?;
-                    // A password does not expire, so it gets one try.
-                    logins += if answer.starts_with("Basic") { MAX_LOGINS } else { 1 };
-                    *self.authorization.lock() = Some(answer);
-                }
+                401 if logins < MAX_LOGINS => logins += self.log_in(&response)?,
                 401 | 403 => return Err(Error::Login(self.image.registry.clone())),
                 404 => return Err(Error::NotFound(self.image.to_string())),
                 _ => return Err(unexpected(&url, status)),
@@ -96,7 +116,7 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// Follows redirects. The token goes only to the registry's own scheme, host and port.
+    /// Follows redirects.
     fn follow(&self, path: &str, from: u64) -> Result<(Url, Response<Body>), Error> {
         let mut url = self.base.join(path).map_err(|error| unreachable(&self.base, error))?;
         for _ in 0..MAX_REDIRECTS {
@@ -104,9 +124,7 @@ impl<'a> Registry<'a> {
             if from > 0 {
                 headers.push(("Range", format!("bytes={from}-")));
             }
-            if let Some(authorization) =
-                self.authorization.lock().clone().filter(|_| url.origin() == self.base.origin())
-            {
+            if let Some(authorization) = self.authorization_for(&url) {
                 headers.push(("Authorization", authorization));
             }
             let response = self.http.get(&url, &headers)?;

@@ -1,16 +1,14 @@
 //! Brings an image from its source into the store.
 
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
-use std::time::SystemTime;
 
-use berth_store::AtomicWrite;
+use berth_store::{AtomicWrite, Unfinished};
 use tracing::warn;
 
-use super::unfinished::Unfinished;
-use super::{Image, Record, Store, VERSION, disk_is_whole};
+use super::{Image, RecordFile, Store, disk_is_whole};
 use crate::archive::Archive;
 use crate::digest::Digest;
 use crate::error::{Error, check_digest};
@@ -92,10 +90,6 @@ impl Store {
         Ok(images)
     }
 
-    fn scratch(&self) -> Result<PathBuf, Error> {
-        self.lock().map(|_| self.root.join("tmp"))
-    }
-
     fn pull_through_mirrors(&self, reference: &Reference, progress: &dyn Progress) -> Result<Image, Error> {
         for mirror in &self.mirrors {
             let Some(mirrored) = mirror.reference(reference) else { continue };
@@ -161,23 +155,15 @@ impl Store {
         open: impl Fn(usize) -> Result<R, Error>,
     ) -> Result<Image, Error> {
         let (disk, lock) = (plan.disk(), self.lock()?);
-        let stored_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let (id, config) = (plan.id.clone(), plan.config.clone());
-        let mut record = Record {
-            version: VERSION,
-            name,
-            id,
-            disk: disk.clone(),
-            size: 0,
-            stored_at,
-            config,
-            accounts: Default::default(),
-        };
+        let mut file =
+            RecordFile { pulled, ..RecordFile::new(name, plan.id.clone(), disk.clone(), plan.config.clone()) };
         self.discard(Vec::new())?;
         if let Some(twin) = self.records()?.into_iter().find(|twin| twin.disk == disk)
             && disk_is_whole(&self.disk_path(&disk))?
         {
-            return self.name(Record { size: twin.size, accounts: twin.accounts, ..record }, pulled);
+            file.record.size = twin.size;
+            file.record.accounts = twin.accounts;
+            return self.name(file);
         }
         let scratch = self.root.join("tmp");
         let unfinished = Unfinished::new(&scratch).map_err(Error::Write)?;
@@ -186,18 +172,18 @@ impl Store {
         for (index, layer) in plan.layers.iter().enumerate() {
             convert(&mut builder, layer, open(index)?, progress)?;
         }
-        record.accounts = [builder.text("/etc/passwd")?, builder.text("/etc/group")?];
-        builder.finish(std::array::from_fn(|index| disk.hex().as_bytes()[index]))?;
+        file.record.accounts = builder.accounts()?;
+        builder.finish(disk.uuid())?;
         // The long sync comes before the lock.
         unfinished.file.sync_all().map_err(Error::Write)?;
-        record.size = unfinished.file.metadata().map_err(Error::Write)?.len();
+        file.record.size = unfinished.file.metadata().map_err(Error::Write)?.len();
         let _lock = self.lock()?;
         // Another import may have been quicker, and its disk may be in use already.
         let path = self.disk_path(&disk);
         if !disk_is_whole(&path)? {
             unfinished.named(&scratch).and_then(|file| AtomicWrite::to(&path).publish(file)).map_err(Error::Write)?;
         }
-        self.name(record, pulled)
+        self.name(file)
     }
 }
 

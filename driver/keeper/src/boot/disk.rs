@@ -1,19 +1,14 @@
 //! A new sandbox's blank disk.
 
 use std::path::Path;
-use std::process::Command;
 
-use berth_model::{Code, Error, Result, at, text};
-use berth_store::{CacheEntry, SavedMachine, Templates, copy_sparse, files};
+use berth_model::{Code, Error, Result};
+use berth_store::{CacheEntry, SavedMachine, Templates, copy_sparse, make_file_system};
 use tracing::{debug, warn};
-
-const LAYOUT: &str = "-q -F -t ext4 -b 4096 -I 256 -i 8192 -m 0 -O ^resize_inode,sparse_super2";
-/// A new sparse file reads as zeros, so nothing needs clearing.
-const EXTENDED_OPTIONS: &str = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0";
 
 /// Makes `disk` an empty ext4 file system. Copying a cached one is quicker than running `mke2fs`.
 pub fn make_blank(templates: &Templates, bytes: u64, disk: &Path) -> Result {
-    let cached = templates.entry(&format!("blank {bytes}"))?;
+    let cached = templates.entry(&format!("blank and growable {bytes}"))?;
     let tidied = match copy_cached(&cached, disk) {
         Ok(()) => cached.mark_used(),
         Err(error) => {
@@ -39,19 +34,4 @@ fn copy_cached(cached: &CacheEntry, disk: &Path) -> Result {
         return Err(Error::new(Code::Damaged, "the cached one has changed"));
     }
     copy_sparse(&cached.saved().disk(), disk)
-}
-
-fn make_file_system(path: &Path, bytes: u64) -> Result {
-    files::private().open(path).and_then(|file| file.set_len(bytes)).map_err(at(path))?;
-    let search_path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin".into()));
-    let mut mke2fs = Command::new("mke2fs");
-    mke2fs.args(LAYOUT.split(' ')).args(["-E", EXTENDED_OPTIONS]).arg(path).env("PATH", search_path);
-    let output = mke2fs
-        .output()
-        .map_err(|error| Error::new(Code::MissingProgram, format!("cannot run mke2fs: {error}; install e2fsprogs")))?;
-    if output.status.success() {
-        return Ok(());
-    }
-    let complaint = text::plain(String::from_utf8_lossy(&output.stderr).trim());
-    Err(Error::new(Code::BootFailed, format!("mke2fs failed: {complaint}; check that BERTH_HOME has room")))
 }

@@ -4,14 +4,15 @@ use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use berth_model::call::Boot;
-use berth_model::{Code, Engine, Error, Result, Spec, Volume, at};
-use berth_store::{SandboxFolder, SavedMachine, Templates, files};
+use berth_model::call::{Boot, BootKind};
+use berth_model::{Code, DiskKind, Engine, Error, Result, Spec, Volume, at};
+use berth_store::{Home, ImageDisk, SandboxFolder, SavedMachine, files};
+use berth_vmm::virtio::block::Extent;
 use berth_vmm::{Config, Share, Snapshot};
 use tracing::{info, warn};
 
-use super::disk;
 use super::template::Template;
+use super::{disk, volumes};
 use crate::machine::vmm::{Launched, open_snapshot};
 
 static INITRAMFS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initramfs"));
@@ -29,7 +30,9 @@ pub enum Origin {
 
 pub struct Launcher<'a> {
     pub folder: &'a SandboxFolder,
-    pub templates: Templates,
+    /// The same, by its whole path.
+    pub place: &'a SandboxFolder,
+    pub home: &'a Home,
     pub spec: &'a Spec,
     pub boot: &'a Boot,
     pub log: BorrowedFd<'static>,
@@ -42,7 +45,14 @@ impl Launcher<'_> {
     pub unsafe fn launch(&self) -> Result<(Launched, Origin)> {
         // SAFETY: our caller promises one thread.
         let start = |snapshot| unsafe { Launched::new(self.config(snapshot)?, self.folder) };
-        if let Some(path) = &self.boot.snapshot {
+        if self.boot.kind == BootKind::Wake {
+            info!("waking from a suspension");
+            let config = self.config(Some(open_snapshot(&self.folder.suspension())?))?;
+            self.folder.spend_suspension()?;
+            // SAFETY: as above.
+            return Ok((unsafe { Launched::new(config, self.folder) }?, Origin::Snapshot));
+        }
+        if let Some(path) = self.boot.snapshot.as_ref().filter(|_| self.boot.kind != BootKind::DiskOnly) {
             info!(?path, "resuming a snapshot");
             return Ok((start(Some(open_snapshot(&SavedMachine::at(path))?))?, Origin::Snapshot));
         }
@@ -51,7 +61,7 @@ impl Launcher<'_> {
             info!("booting from the sandbox's disk");
             return Ok((start(None)?, Origin::Cold(None)));
         }
-        let template = Template::of(&self.templates, self.spec, self.boot)?;
+        let template = Template::of(&self.home.templates(), self.spec, self.boot)?;
         if let Some(template) = &template
             && let Some(machine) = self.resume(template, start)?
         {
@@ -59,7 +69,7 @@ impl Launcher<'_> {
             return Ok((machine, Origin::Template));
         }
         info!("booting from a blank disk");
-        disk::make_blank(&self.templates, self.spec.options.disk, &disk)?;
+        disk::make_blank(&self.home.templates(), self.spec.options.disk, &disk)?;
         Ok((start(None)?, Origin::Cold(template)))
     }
 
@@ -93,8 +103,15 @@ impl Launcher<'_> {
 
     fn config(&self, snapshot: Option<Snapshot>) -> Result<Config> {
         let options = &self.spec.options;
-        let disk = files::private().create(false).open(self.folder.disk()).map_err(at(self.folder.disk()))?;
-        disk.lock().map_err(at(self.folder.disk()))?;
+        let path = self.place.disk();
+        let disk = files::private().create(false).open(&path).map_err(at(&path))?;
+        disk.lock().map_err(at(&path))?;
+        if self.spec.disk_kind == DiskKind::Grown && disk.metadata()?.len() < options.disk {
+            disk.set_len(options.disk).map_err(at(&path))?;
+        }
+        let image = ImageDisk::open(&self.place.image()).and_then(ImageDisk::into_extents);
+        let image = image.map_err(at(self.place.image()))?;
+        let attach = |mount| volumes::attach(self.home, self.place, mount);
         Ok(Config {
             engine: match self.boot.engine {
                 Engine::Kvm => berth_vmm::Engine::Kvm,
@@ -104,9 +121,10 @@ impl Launcher<'_> {
             memory_bytes: options.memory,
             kernel: File::open(&self.boot.kernel).map_err(at(&self.boot.kernel))?,
             initramfs: INITRAMFS,
-            image: File::open(self.folder.image()).map_err(at(self.folder.image()))?,
+            image: image.into_iter().map(|extent| Extent { file: extent.file, bytes: extent.bytes }).collect(),
             disk,
             shares: options.volumes.iter().map(|volume| self.share(volume)).collect::<Result<_>>()?,
+            volumes: options.named_volumes.iter().map(attach).collect::<Result<_>>()?,
             snapshot,
             agent_port: berth_protocol::VSOCK_PORT,
             log: self.log,

@@ -7,6 +7,7 @@ mod launch;
 mod setup;
 mod template;
 mod upload;
+mod volumes;
 
 pub use launch::{Launcher, Origin};
 pub use setup::{Booting, boot_failure};

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
-use berth_model::{Capability, Code, Error, Result, Spec};
+use berth_model::{Capability, Code, DiskKind, Error, Result, Spec};
 use berth_protocol::shares::entry_name;
-use berth_protocol::{Hello, Question, Setup, ShareMount};
+use berth_protocol::{Extra, Hello, Question, Setup, ShareMount};
 use berth_runtime::link::{Link, LinkError};
 use berth_store::{SandboxFolder, random};
 use tracing::{info, warn};
@@ -55,9 +55,8 @@ impl<M: Machine> Booting<'_, M> {
         let agreed = hello.protocol.agree();
         info!(version = agreed.version, capabilities = ?agreed.capabilities, "the agent has connected");
         link.writer.set_version(agreed.version);
-        // A snapshot's agent may be older than its keeper, and then clients must not count on this.
-        if !agreed.has(Capability::SshSessions) {
-            let name = Capability::SshSessions.name();
+        // A snapshot's agent may be older than its keeper, and then clients must not count on what it lacks.
+        for name in Capability::OF_BOTH.into_iter().filter(|needed| !agreed.has(*needed)).map(Capability::name) {
             self.shared.journal(|journal| journal.status.protocol.capabilities.retain(|offered| offered != name));
         }
         self.agent.agree(agreed).await;
@@ -69,9 +68,14 @@ impl<M: Machine> Booting<'_, M> {
     /// Gives the guest its name, time, environment and files.
     pub async fn set_up(&self) -> Result {
         self.in_time(async {
+            // A restored guest has its extras and its uploads already.
+            let is_fresh = !matches!(self.origin, Origin::Snapshot);
+            let extras = extras(self.spec);
+            if is_fresh && !extras.is_empty() {
+                self.agent.ask(Question::Prepare(extras)).await?;
+            }
             self.agent.ask(Question::Setup(Box::new(setup(self.spec)))).await?;
-            // A restored guest has them already.
-            if !matches!(self.origin, Origin::Snapshot) {
+            if is_fresh {
                 for (source, destination) in &self.spec.options.uploads {
                     upload(self.machine, source, destination).await?;
                 }
@@ -118,8 +122,7 @@ fn setup(spec: &Spec) -> Setup {
         let target = volume.target().display().to_string();
         shares.push(ShareMount { tag: entry_name(index), target, read_only: volume.read_only });
     }
-    // An outer folder is mounted before those inside it.
-    shares.sort_by_key(|share| share.target.len());
+
     Setup {
         hostname: options.hostname.unwrap_or(spec.name.to_string()),
         since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO),
@@ -130,4 +133,24 @@ fn setup(spec: &Spec) -> Setup {
         shares,
         fixtures: options.fixtures,
     }
+}
+
+fn extras(spec: &Spec) -> Vec<Extra> {
+    let options = &spec.options;
+    let target =
+        |guest: &str| std::path::Path::new(guest).components().collect::<std::path::PathBuf>().display().to_string();
+    let mut extras = Vec::new();
+    for volume in &options.named_volumes {
+        extras.push(Extra::Volume { target: target(&volume.guest), read_only: volume.read_only });
+    }
+    for tmpfs in &options.tmpfs {
+        extras.push(Extra::Tmpfs { target: target(&tmpfs.guest), options: tmpfs.options.clone() });
+    }
+    extras.extend(options.shm_size.map(Extra::ShmSize));
+    extras.extend(options.limits.iter().copied().map(Extra::from));
+    extras.extend(options.read_only.then_some(Extra::ReadOnlyRoot));
+    extras.extend(options.dns_search.iter().cloned().map(Extra::SearchDomain));
+    extras.extend(options.cpu_quota.map(Extra::CpuQuota));
+    extras.extend((spec.disk_kind == DiskKind::Grown).then_some(Extra::GrowDisk));
+    extras
 }

@@ -22,7 +22,8 @@ impl Template {
     /// The template for this sandbox, if it can use one. The key is all that the booted guest depends on.
     pub fn of(templates: &Templates, spec: &Spec, boot: &Boot) -> Result<Option<Self>> {
         let options = &spec.options;
-        if boot.engine != Engine::Kvm || options.cold {
+        // A booting guest reads the start of each disk, and a volume's is a user's.
+        if boot.engine != Engine::Kvm || options.cold || !options.named_volumes.is_empty() {
             return Ok(None);
         }
         let kernel = Templates::stamp(&boot.kernel)?;

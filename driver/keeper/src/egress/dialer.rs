@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{ChannelKind, Close, CloseReason, Network, Side};
+use berth_model::{ChannelKind, Close, CloseReason, Network, Side, Verdict};
 use berth_protocol::{MAX_PENDING_QUERIES, Order, Request};
 use berth_runtime::fd::Fd;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tracing::warn;
 
 use super::names::Names;
@@ -27,7 +27,7 @@ const MAX_QUERY: usize = 1500;
 struct Inner<M> {
     guest: Guest<M>,
     agent: Agent,
-    network: Network,
+    network: watch::Receiver<Network>,
     /// Empty for the host's own.
     resolvers: Vec<SocketAddr>,
     names: Names,
@@ -43,7 +43,13 @@ fn denied() -> Close {
 }
 
 impl<M: Machine> Egress<M> {
-    pub fn new(guest: Guest<M>, agent: Agent, network: Network, resolvers: Vec<SocketAddr>, names: Names) -> Self {
+    pub fn new(
+        guest: Guest<M>,
+        agent: Agent,
+        network: watch::Receiver<Network>,
+        resolvers: Vec<SocketAddr>,
+        names: Names,
+    ) -> Self {
         let inner = Arc::new(Inner { guest, agent, network, resolvers, names });
         Self { inner, queries: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)) }
     }
@@ -52,7 +58,9 @@ impl<M: Machine> Egress<M> {
     pub async fn dial(&self, dial: u32, to: SocketAddr) {
         match self.inner.admit(to) {
             Some((channel, address)) => {
-                tokio::spawn(self.inner.clone().connect(channel, address, dial, to));
+                let mut policy = self.inner.network.clone();
+                policy.mark_unchanged();
+                tokio::spawn(self.inner.clone().connect(channel, address, dial, to, policy));
             }
             None => self.inner.agent.order(Order::Reject { dial }).await,
         }
@@ -75,13 +83,27 @@ impl<M: Machine> Egress<M> {
 }
 
 impl<M: Machine> Inner<M> {
-    /// The channel and the address to dial. If there is none, the event log has the reason.
-    fn admit(&self, to: SocketAddr) -> Option<(OpenChannel, SocketAddr)> {
+    fn decide(&self, to: SocketAddr) -> Verdict {
         let own = host::own_addresses().unwrap_or_else(|error| {
             warn!(%error, %to, "cannot list the host's addresses, so this counts as one of them");
             vec![to.ip().to_canonical()]
         });
-        let verdict = self.network.decide(to, &self.names.of(to.ip()), &own);
+        self.network.borrow().decide(to, &self.names.of(to.ip()), &own)
+    }
+
+    /// Completes when a new policy no longer allows the connection.
+    async fn revoked(&self, mut policy: watch::Receiver<Network>, to: SocketAddr) {
+        while policy.changed().await.is_ok() {
+            if self.decide(to).dial.is_none() {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// The channel and the address to dial. If there is none, the event log has the reason.
+    fn admit(&self, to: SocketAddr) -> Option<(OpenChannel, SocketAddr)> {
+        let verdict = self.decide(to);
         let new = NewChannel {
             name: verdict.name,
             rule: Some(verdict.rule),
@@ -94,10 +116,24 @@ impl<M: Machine> Inner<M> {
         Some((self.guest.shared.open_channel(new).ok()?, address))
     }
 
-    async fn connect(self: Arc<Self>, channel: OpenChannel, address: SocketAddr, dial: u32, to: SocketAddr) {
-        let close = match connect(address).await {
-            Ok(socket) => relay::serve_tcp(&self.guest, channel, socket, Request::Egress { dial, to }).await,
-            Err(error) => channel.close(Close::new(CloseReason::Refused, Side::Host).because(error)),
+    async fn connect(
+        self: Arc<Self>,
+        channel: OpenChannel,
+        address: SocketAddr,
+        dial: u32,
+        to: SocketAddr,
+        policy: watch::Receiver<Network>,
+    ) {
+        let carry = async {
+            match connect(address).await {
+                Ok(socket) => relay::serve_tcp(&self.guest, &channel, socket, Request::Egress { dial, to }).await,
+                Err(error) => channel.close(Close::new(CloseReason::Refused, Side::Host).because(error)),
+            }
+        };
+        let close = tokio::select! {
+            biased;
+            () = self.revoked(policy, to) => channel.close(denied().because("the policy has changed")),
+            close = carry => close,
         };
         // A channel that broke may never have reached the guest, which then still holds the SYN.
         if close.reason != CloseReason::Finished {
@@ -107,10 +143,11 @@ impl<M: Machine> Inner<M> {
 
     async fn answer(&self, request: &[u8], datagram: bool) -> Vec<u8> {
         let resolvers = if self.resolvers.is_empty() { host::system_resolvers() } else { self.resolvers.clone() };
-        let resolution = dns::resolve(request, datagram, &self.network, &resolvers).await;
+        let network = self.network.borrow().clone();
+        let resolution = dns::resolve(request, datagram, &network, &resolvers).await;
         self.names.remember(&resolution.name, &resolution.addresses);
         if resolution.denied {
-            let rule = Some(self.network.default_rule().into());
+            let rule = Some(network.default_rule().into());
             let new = NewChannel { name: Some(resolution.name), rule, ..NewChannel::to(ChannelKind::Egress, "dns") };
             self.guest.shared.reject_channel(new, denied());
         }

@@ -57,6 +57,10 @@ impl NewChannel {
     }
 }
 
+pub fn is_client(kind: ChannelKind) -> bool {
+    matches!(kind, ChannelKind::Exec | ChannelKind::Ssh | ChannelKind::Copy)
+}
+
 #[derive(Debug)]
 struct Entry {
     info: ChannelInfo,
@@ -108,6 +112,11 @@ impl Channels {
 
     pub fn is_empty(&self) -> bool {
         self.open.is_empty()
+    }
+
+    /// A TCP connection is none: it may stay open for days with nobody behind it.
+    pub fn has_client(&self) -> bool {
+        self.open.values().any(|entry| is_client(entry.info.kind))
     }
 
     /// The open channels on which more is to come from the guest.

@@ -14,6 +14,10 @@ pub enum Effect {
     /// It lacks only the time of closing.
     ChannelClosed(ChannelInfo),
     ProcessEnded(Record),
+    OutOfMemory {
+        process: Option<ProcessId>,
+        kills: u64,
+    },
     /// Any output that is stored under this id is of a process that is no longer remembered.
     OutputObsolete(ProcessId),
     /// A record has left the ledger, so the whole is to be stored anew.

@@ -5,28 +5,50 @@ use std::time::{Duration, SystemTime};
 
 use berth_model::ledger::{Ledger, Record, Route};
 use berth_model::{
-    ChannelInfo, ChannelKind, Close, CloseReason, Code, Engine, ExitStatus, Name, ProcessId, Refusal, Side, State,
+    ChannelInfo, ChannelKind, Close, CloseReason, Code, ExitStatus, Expiry, Name, OnExpire, ProcessId, Refusal, Side,
+    State, Status,
 };
 use berth_protocol::{Frame, Message, Order, ProcessReport, Request};
 
-use super::channels::{ChannelId, ChannelLimits, Channels, NewChannel};
+use super::channels::{ChannelId, ChannelLimits, Channels, NewChannel, is_client};
 use super::effect::Effect;
+use super::expiry::Timers;
 use super::lifecycle::{Lifecycle, Need, Operation, RequestId, Step, StopRequest};
 use super::outcome::Outcome;
 use super::processes::{ExecRequest, MainNews, Plan, Processes, Response};
 use super::recordings::Recorded;
+
+/// As for a `berth stop`.
+const EXPIRY_GRACE: Duration = Duration::from_secs(10);
+
+/// After this many, a sandbox whose time is up is stopped instead.
+const MAX_FAILED_SUSPENSIONS: u32 = 3;
 
 /// All that the rules need to know of the sandbox.
 #[derive(Debug, Clone)]
 pub struct Config {
     pub name: Name,
     pub generation: u64,
-    pub engine: Engine,
     pub has_main: bool,
-    pub has_shares: bool,
+    /// A share or a volume may be owed its writes.
+    pub writes_elsewhere: bool,
+    /// Why it takes no snapshot with its memory, and why it cannot be suspended.
+    pub obstacle_to_snapshots: Option<&'static str>,
+    pub obstacle_to_suspending: Option<&'static str>,
     pub auto_remove: bool,
+    /// Nobody could see why a helper waits, and its client has another sandbox's lock meanwhile.
+    pub waits_for_room: bool,
     pub recorded: Recorded,
     pub limits: ChannelLimits,
+}
+
+/// A client that the table of channels does not tell enough of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    /// It listens on a host port.
+    Forwarder,
+    /// It keeps every process still.
+    Exporter,
 }
 
 #[derive(Debug)]
@@ -37,6 +59,15 @@ pub struct Generation {
     channels: Channels,
     /// From the main process's exit until the sandbox is told to end for it.
     main_exit: Option<ExitStatus>,
+    timers: Timers,
+    present: Vec<Presence>,
+    /// Why it is stopping by itself.
+    expired: Option<String>,
+    /// The suspension that its expiry has asked for.
+    expiry_request: Option<RequestId>,
+    failed_suspensions: u32,
+    /// Its processes outlast this generation.
+    is_suspended: bool,
 }
 
 impl Generation {
@@ -46,6 +77,12 @@ impl Generation {
             processes: Processes::new(config.generation, ledger, config.recorded),
             channels: Channels::new(config.generation, config.limits),
             main_exit: None,
+            timers: Timers::default(),
+            present: Vec::new(),
+            expired: None,
+            expiry_request: None,
+            failed_suspensions: 0,
+            is_suspended: false,
             config,
         }
     }
@@ -86,6 +123,32 @@ impl Generation {
 
     pub fn state(&self) -> State {
         self.lifecycle.state()
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.lifecycle.name
+    }
+
+    /// Whether the guest has a reason to be slow in starting a process.
+    pub fn is_excused(&self) -> bool {
+        self.is_held() || self.present.contains(&Presence::Exporter)
+    }
+
+    pub fn has_channel_to(&self, id: &ProcessId) -> bool {
+        !self.is_drained(|channel| channel.process.as_ref() == Some(id))
+    }
+
+    pub fn expired(&self) -> Option<&str> {
+        self.expired.as_deref()
+    }
+
+    pub fn is_to_be_removed(&self) -> bool {
+        self.config.auto_remove || (self.expired.is_some() && self.timers.expiry.action == OnExpire::Remove)
+    }
+
+    /// How often it wants [`Generation::look_at_time`], if at all.
+    pub fn look_interval(&self) -> Option<Duration> {
+        self.timers.look_interval()
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -165,6 +228,9 @@ impl Generation {
     }
 
     pub fn set_held(&mut self, held: bool) {
+        if held && !self.config.waits_for_room {
+            self.end(Outcome::out_of_room());
+        }
         self.lifecycle.set_held(held);
     }
 
@@ -173,15 +239,70 @@ impl Generation {
     }
 
     pub fn request_snapshot(&mut self, folder: PathBuf) -> Result<RequestId, Refusal> {
-        if self.config.engine != Engine::Kvm {
-            return Err(Refusal::new(Code::Unsupported, "the emulated engine takes no snapshots; use a host with KVM"));
+        match self.config.obstacle_to_snapshots {
+            Some(why) => Err(Refusal::new(Code::Unsupported, why)),
+            None => Ok(self.lifecycle.request(Operation::Snapshot(folder))),
         }
-        if self.config.has_shares {
-            let why =
-                "a sandbox with a shared folder takes no snapshots; bring the files in with `berth cp` instead of -v";
-            return Err(Refusal::new(Code::Unsupported, why));
+    }
+
+    pub fn request_disk_snapshot(&mut self, folder: PathBuf) -> RequestId {
+        self.lifecycle.request(Operation::SnapshotDisk(folder))
+    }
+
+    pub fn request_suspension(&mut self) -> Result<RequestId, Refusal> {
+        match self.config.obstacle_to_suspending {
+            Some(why) => Err(Refusal::new(Code::Unsupported, why)),
+            None => Ok(self.lifecycle.request(Operation::Suspend(Status::SUSPENDED.into()))),
         }
-        Ok(self.lifecycle.request(Operation::Snapshot(folder)))
+    }
+
+    /// Its memory is on the disk, whatever the outcome is.
+    pub fn set_suspended(&mut self) {
+        self.is_suspended = true;
+    }
+
+    pub fn rename(&mut self, name: Name) {
+        self.lifecycle.name = name;
+    }
+
+    pub fn set_expiry(&mut self, expiry: Expiry, restarts_ttl: bool, now: Duration) {
+        self.timers.set(expiry, restarts_ttl, now);
+    }
+
+    /// Bytes have moved that no channel has carried.
+    pub fn note_use(&mut self) {
+        self.timers.note_use();
+    }
+
+    pub fn look_at_time(&mut self, now: Duration) {
+        // After one that has worked there is no further look.
+        if self.expiry_request.take_if(|request| self.lifecycle.take_reply(*request).is_some()).is_some() {
+            self.failed_suspensions += 1;
+        }
+        if self.expiry_request.is_some() || self.admit(Need::Staying) != Some(Ok(())) {
+            return;
+        }
+        let Some(why) = self.timers.look(self.channels.has_client() || !self.present.is_empty(), now) else { return };
+        let suspends = self.timers.expiry.action == OnExpire::Suspend;
+        if suspends && self.failed_suspensions < MAX_FAILED_SUSPENSIONS {
+            let why = format!("{} because {why}", Status::SUSPENDED);
+            self.expiry_request = Some(self.lifecycle.request(Operation::Suspend(why)));
+            return;
+        }
+        let why = if suspends { format!("{why}, and it could not be suspended") } else { why };
+        self.expired = Some(why.clone());
+        self.request_stop(StopRequest { grace: EXPIRY_GRACE, why });
+    }
+
+    pub fn arrive(&mut self, client: Presence) {
+        self.present.push(client);
+    }
+
+    pub fn leave(&mut self, client: Presence) {
+        if let Some(index) = self.present.iter().position(|present| *present == client) {
+            self.present.swap_remove(index);
+        }
+        self.timers.note_use();
     }
 
     pub fn take_reply(&mut self, request: RequestId) -> Option<Result<(), Refusal>> {
@@ -205,7 +326,9 @@ impl Generation {
     /// The machine is gone: what still ran is lost, and what was still open is closed.
     pub fn finish(&mut self) {
         let Some(outcome) = self.outcome().cloned() else { return };
-        self.processes.reconcile(&[]);
+        if !self.is_suspended {
+            self.processes.reconcile(&[]);
+        }
         self.channels.close_all(&outcome.close());
         self.lifecycle.finish(&outcome);
     }
@@ -223,6 +346,16 @@ impl Generation {
         if self.ledger().get(id).is_some_and(Record::can_be_renewed) {
             self.processes.withdraw(id);
         }
+    }
+
+    /// The agent must have forgotten it.
+    pub fn retire(&mut self, id: &ProcessId) {
+        self.processes.retire(id);
+    }
+
+    pub fn out_of_memory(&mut self, process: Option<ProcessId>, kills: u64) {
+        let process = process.filter(|id| self.is_in_guest(id));
+        self.processes.effects.push(Effect::OutOfMemory { process, kills });
     }
 
     pub fn start_recorded(&mut self, channel: ChannelId, stored: Result<(), Refusal>) -> Result<Request, Refusal> {
@@ -249,6 +382,9 @@ impl Generation {
 
     /// Each channel that this opens is to be released, however its task ends.
     pub fn open_channel(&mut self, new: NewChannel, now: SystemTime) -> Result<ChannelId, Refusal> {
+        if is_client(new.kind) {
+            self.timers.note_use();
+        }
         match self.outcome() {
             Some(outcome) if self.state().has_ended() => Err(outcome.refusal()),
             _ => self.channels.open(new, now),
@@ -263,11 +399,16 @@ impl Generation {
     /// Notes a frame. It fails if the frame must not be passed on, and gives the reason if the frame ends the channel.
     pub fn note_frame(&mut self, channel: ChannelId, from: Side, frame: &Frame) -> Result<Option<Close>, Close> {
         let close = self.channels.note(channel, from, frame)?;
-        if let Frame::Message(message) = frame {
-            if let Message::Exited(exit) = message {
-                self.processes.exited(channel, *exit);
+        match frame {
+            Frame::Input(_) | Frame::Output(..) => self.timers.note_use(),
+            Frame::Message(message) => {
+                if let Message::Exited(exit) = message {
+                    self.timers.note_use();
+                    self.processes.exited(channel, *exit);
+                }
+                self.review();
             }
-            self.review();
+            Frame::Open(_) | Frame::Close(_) => {}
         }
         Ok(close)
     }
@@ -328,7 +469,14 @@ impl Generation {
         match news {
             MainNews::Exited(exit) => self.main_exit = Some(exit.status),
             MainNews::DidNotStart(refusal) => self.end_with_main(format!("its main process did not start: {refusal}")),
-            MainNews::Abandoned if self.config.auto_remove => self.end(Outcome::stopped("its client is gone")),
+            MainNews::Abandoned if self.config.auto_remove => {
+                let why = "its client is gone".into();
+                if self.config.writes_elsewhere {
+                    self.request_stop(StopRequest { grace: Duration::ZERO, why });
+                } else {
+                    self.end(Outcome::Stopped { why });
+                }
+            }
             MainNews::Abandoned => {}
         }
     }
@@ -338,8 +486,8 @@ impl Generation {
     }
 
     fn end_with_main(&mut self, why: String) {
-        // A disk that is about to be removed needs no flush. A shared folder or a TCP connection may still be owed bytes.
-        if self.config.auto_remove && !self.config.has_shares && self.channels.is_empty() {
+        // A disk that is about to be removed needs no flush. A TCP connection may still be owed bytes.
+        if self.config.auto_remove && !self.config.writes_elsewhere && self.channels.is_empty() {
             self.end(Outcome::stopped(why));
         } else {
             self.request_stop(StopRequest { grace: Duration::ZERO, why });

@@ -7,7 +7,8 @@
 //!    └─── from any of these ───► crashed
 //! ```
 //!
-//! Pauses, resumes, snapshots and the stop take turns. Each is a job of [`Step`]s, which are handed out one at a time.
+//! A suspension goes straight to `stopped`. Pauses, resumes, snapshots, suspensions and the stop take turns.
+//! Each is a job of [`Step`]s, which are handed out one at a time.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
@@ -37,6 +38,22 @@ pub enum Operation {
     Resume,
     /// Saves the sandbox into this folder.
     Snapshot(PathBuf),
+    /// The same without its memory.
+    SnapshotDisk(PathBuf),
+    /// Saves the sandbox in its own folder, and ends it for this reason.
+    Suspend(String),
+}
+
+impl Operation {
+    /// The step that saves it, if it is one that does.
+    fn saving_step(&self) -> Option<Step> {
+        match self {
+            Self::Pause | Self::Resume => None,
+            Self::Snapshot(folder) => Some(Step::Save(folder.clone())),
+            Self::SnapshotDisk(folder) => Some(Step::SaveDisk(folder.clone())),
+            Self::Suspend(_) => Some(Step::SaveSuspension),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -54,11 +71,17 @@ pub struct StopRequest {
 pub enum Step {
     PauseMachine,
     ResumeMachine,
+    /// For a paused sandbox whose suspension has failed.
+    PauseAgain,
     /// Frozen processes stay so in a copy until that has fresh entropy, its name and the time.
     FreezeProcesses,
     ThawProcesses,
     /// Stores the ledger, and then the machine, so that the ledger knows of no exit that the copy has not seen.
     Save(PathBuf),
+    /// Has the guest write out what it has cached, so that its disks are whole without its memory.
+    Flush,
+    SaveDisk(PathBuf),
+    SaveSuspension,
     /// Lets the machine run for its stop, whether berth has paused it or someone else has stopped it.
     Wake,
     /// Sees whether a silent guest still lives.
@@ -89,16 +112,21 @@ struct Job {
 }
 
 impl Job {
-    fn step_after_this(&self) -> Option<Step> {
+    fn step_after_this(&self, state: State) -> Option<Step> {
         let fine = self.failure.is_none();
         match &self.purpose {
             // Whatever fails, the sandbox goes on.
-            Purpose::Request(_, Operation::Snapshot(folder)) => match self.step {
-                Step::FreezeProcesses if fine => Some(Step::PauseMachine),
-                Step::PauseMachine if fine => Some(Step::Save(folder.clone())),
-                Step::FreezeProcesses | Step::PauseMachine | Step::Save(_) => Some(Step::ResumeMachine),
-                Step::ResumeMachine => Some(Step::ThawProcesses),
-                _ => None,
+            Purpose::Request(_, operation) => match (&self.step, operation.saving_step()?) {
+                (Step::ThawProcesses, _) if state == State::Paused => Some(Step::PauseAgain),
+                (Step::ThawProcesses | Step::PauseAgain, _) => None,
+                (Step::ResumeMachine, _) => Some(Step::ThawProcesses),
+                _ if !fine => Some(Step::ResumeMachine),
+                (Step::Wake, _) => Some(Step::FreezeProcesses),
+                (Step::FreezeProcesses, Step::Save(_)) | (Step::Flush, _) => Some(Step::PauseMachine),
+                (Step::FreezeProcesses, _) => Some(Step::Flush),
+                (Step::PauseMachine, save) => Some(save),
+                (Step::SaveSuspension, _) => None,
+                _ => Some(Step::ResumeMachine),
             },
             Purpose::Stop { stop, was_silent } if fine => match self.step {
                 Step::Wake if *was_silent => Some(Step::Probe { grace: stop.grace }),
@@ -113,7 +141,7 @@ impl Job {
 
 #[derive(Debug)]
 pub struct Lifecycle {
-    name: Name,
+    pub name: Name,
     state: State,
     /// Its writes wait for room on the host.
     held: bool,
@@ -160,6 +188,8 @@ impl Lifecycle {
         }
         match (self.state, need) {
             (State::Starting, _) => None,
+            // It may yet fail, and otherwise the client wakes the sandbox or is told to.
+            (_, Need::Staying | Need::Working) if self.is_suspending() => None,
             (State::Paused, Need::Awake | Need::Working) => {
                 Some(Err(Refusal::new(Code::Paused, format!("sandbox {name} is paused; run `berth resume {name}`"))))
             }
@@ -167,6 +197,10 @@ impl Lifecycle {
             (_, Need::Working) if self.held => self.refusal_if_held().map(Err),
             _ => Some(Ok(())),
         }
+    }
+
+    fn is_suspending(&self) -> bool {
+        matches!(&self.job, Some(Job { purpose: Purpose::Request(_, Operation::Suspend(_)), .. }))
     }
 
     fn refusal_while_stopping(&self) -> Refusal {
@@ -188,9 +222,7 @@ impl Lifecycle {
         self.held = held;
         match self.state {
             // No process has run yet, so nothing is lost, and whoever started it is not left to wait.
-            State::Starting => {
-                self.end(Outcome::crashed(Code::NoSpace, "the host's disk is full; make room under BERTH_HOME"))
-            }
+            State::Starting => self.end(Outcome::out_of_room()),
             State::Running | State::Unresponsive => self.set_running(),
             State::Stopping => self.set_stopping(),
             State::Paused | State::Stopped | State::Crashed => {}
@@ -287,7 +319,7 @@ impl Lifecycle {
         if job.failure.is_none() && !thaws_later {
             job.failure = result.err();
         }
-        match job.step_after_this() {
+        match job.step_after_this(self.state) {
             Some(step) => self.job = Some(Job { step, handed_out: false, ..job }),
             None => self.complete(job),
         }
@@ -314,7 +346,8 @@ impl Lifecycle {
                 match operation {
                     Operation::Pause => self.set_state(State::Paused, None),
                     Operation::Resume => self.set_running(),
-                    Operation::Snapshot(_) => {}
+                    Operation::Snapshot(_) | Operation::SnapshotDisk(_) => {}
+                    Operation::Suspend(why) => self.end(Outcome::stopped(why)),
                 }
                 self.replies.insert(id, Ok(()));
             }
@@ -332,7 +365,11 @@ impl Lifecycle {
         // Nothing comes after a stop, so the queue need not wait for it.
         while self.job.is_none() || self.state == State::Stopping {
             let Some((_, operation)) = self.queue.front() else { return };
-            let need = if matches!(operation, Operation::Snapshot(_)) { Need::Working } else { Need::Staying };
+            let need = match operation {
+                Operation::Snapshot(_) | Operation::SnapshotDisk(_) => Need::Working,
+                Operation::Suspend(_) if self.state != State::Paused => Need::Working,
+                Operation::Pause | Operation::Resume | Operation::Suspend(_) => Need::Staying,
+            };
             let Some(admission) = self.admit(need) else { return };
             let Some((id, operation)) = self.queue.pop_front() else { return };
             match admission.map(|()| self.first_step(&operation)) {
@@ -350,7 +387,10 @@ impl Lifecycle {
             (Operation::Pause, false) => Some(Step::PauseMachine),
             (Operation::Resume, true) => Some(Step::ResumeMachine),
             (Operation::Pause, true) | (Operation::Resume, false) => None,
-            (Operation::Snapshot(_), _) => Some(Step::FreezeProcesses),
+            (Operation::Suspend(_), true) => Some(Step::Wake),
+            (Operation::Snapshot(_) | Operation::SnapshotDisk(_) | Operation::Suspend(_), _) => {
+                Some(Step::FreezeProcesses)
+            }
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod channels;
 mod effect;
+mod expiry;
 mod generation;
 mod lifecycle;
 mod outcome;
@@ -14,7 +15,7 @@ mod recordings;
 
 pub use channels::{ChannelId, ChannelLimits, NewChannel};
 pub use effect::Effect;
-pub use generation::{Config, Generation};
+pub use generation::{Config, Generation, Presence};
 pub use lifecycle::{Need, Operation, RequestId, Step, StopRequest};
 pub use outcome::Outcome;
 pub use processes::{ExecRequest, Plan, Response, Start};

@@ -24,6 +24,10 @@ impl Outcome {
         Self::Crashed { code, why: why.to_string() }
     }
 
+    pub fn out_of_room() -> Self {
+        Self::crashed(Code::NoSpace, "the host's disk is full; make room under BERTH_HOME")
+    }
+
     pub fn state(&self) -> State {
         match self {
             Self::Stopped { .. } | Self::Replaced => State::Stopped,

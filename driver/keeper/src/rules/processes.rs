@@ -234,6 +234,14 @@ impl Processes {
         }
     }
 
+    /// Frees the id of a process that has ended. What its clients still do or hear is nothing to the next of that id.
+    pub fn retire(&mut self, id: &ProcessId) {
+        self.sessions.retain(|_, session| session.request.id != *id);
+        self.orders.retain(|order| *order != Order::Kill(id.clone()));
+        self.attempts.remove(id);
+        self.withdraw(id);
+    }
+
     /// A status on a channel may overtake the agent's notice of it, and the ledger must know what the client does.
     pub fn exited(&mut self, channel: ChannelId, exit: Exit) {
         if let Some(Session { request, pid: Some(pid), .. }) = self.sessions.get(&channel) {

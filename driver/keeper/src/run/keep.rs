@@ -3,15 +3,16 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use berth_model::call::Boot;
-use berth_model::{Error, Options, Protocol, Refusal, Result, Spec, State, Status, at};
+use berth_model::call::{Boot, BootKind};
+use berth_model::{Error, Name, Options, Protocol, Refusal, Result, Spec, State, Status, at};
 use berth_protocol::{Frame, Message};
 use berth_store::files::{self, Wait};
-use berth_store::{Home, LedgerFile, SandboxFolder};
+use berth_store::{Home, LedgerFile, SandboxFolder, Templates};
 use nix::sys::resource::{Resource, getrlimit};
 use tracing::{error, info, warn};
 
@@ -28,10 +29,13 @@ const TASKS_PER_POLL: u32 = 7;
 
 /// A sandbox that this process has taken over.
 struct Sandbox {
+    /// It is this process's working folder, and so follows a rename.
     folder: SandboxFolder,
     spec: Spec,
     shared: Shared,
     log: &'static Log,
+    /// What its disks were like while it was suspended, if it is being woken.
+    stamps: Option<Vec<String>>,
     /// The lock that marks this process as the keeper.
     _alive: File,
 }
@@ -71,8 +75,8 @@ fn refuse(launcher: OwnedFd, protocol: &Protocol, error: Error) -> ExitCode {
 /// As for [`keep`].
 unsafe fn keep_sandbox(boot: &Boot, folder_lock: File, launcher: &OwnedFd) -> Result {
     let began = Instant::now();
-    let folder = Home::new(boot.home.clone()).sandbox(&boot.name);
-    let (sandbox, listener) = match Sandbox::take_over(folder.clone(), boot) {
+    let folder = place(boot, &boot.name);
+    let (sandbox, listener) = match Sandbox::take_over(&folder, boot) {
         Ok(taken) => taken,
         Err(error) => {
             error!(%error, "cannot take the sandbox over");
@@ -92,6 +96,18 @@ unsafe fn keep_sandbox(boot: &Boot, folder_lock: File, launcher: &OwnedFd) -> Re
     })
 }
 
+/// The sandbox's folder by its whole path, while it has this name.
+fn place(boot: &Boot, name: &Name) -> SandboxFolder {
+    let folder = Home::new(boot.home.clone()).sandbox(name);
+    if boot.kind == BootKind::Helper { folder.helper() } else { folder }
+}
+
+fn stamp_disks(boot: &Boot, folder: &SandboxFolder, spec: &Spec) -> Result<Vec<String>> {
+    let volumes = Home::new(boot.home.clone()).volumes();
+    let disks = spec.options.named_volumes.iter().map(|mount| Ok(volumes.open(&mount.name)?.disk()));
+    disks.chain([Ok(folder.disk())]).map(|disk: Result<_>| Templates::stamp(&disk?)).collect()
+}
+
 fn recorded(options: &Options) -> Recorded {
     match options {
         Options { keep_output: Some(0), .. } => Recorded::None,
@@ -108,8 +124,10 @@ fn erase(folder: &SandboxFolder) {
 }
 
 impl Sandbox {
-    fn take_over(folder: SandboxFolder, boot: &Boot) -> Result<(Self, UnixListener)> {
-        let spec = folder.spec()?;
+    fn take_over(place: &SandboxFolder, boot: &Boot) -> Result<(Self, UnixListener)> {
+        // That is stored once the machine runs, and so any suspension is spent.
+        let spec = Spec { guards_suspension: false, ..place.spec()? };
+        let folder = place.enter()?;
         let alive = folder.become_keeper()?;
         let log = Log::start(&folder, spec.options.log_level.unwrap_or(boot.log_level))?;
         info!(pid = std::process::id(), version = env!("CARGO_PKG_VERSION"), engine = %boot.engine, "a keeper has started");
@@ -118,10 +136,12 @@ impl Sandbox {
         let config = Config {
             name: spec.name.clone(),
             generation: boot.generation,
-            engine: boot.engine,
             has_main: spec.options.main.is_some(),
-            has_shares: !spec.options.volumes.is_empty(),
+            writes_elsewhere: spec.options.writes_elsewhere(),
+            obstacle_to_snapshots: spec.options.obstacle_to_snapshots(boot.engine),
+            obstacle_to_suspending: spec.options.obstacle_to_suspending(boot.engine),
             auto_remove: spec.options.auto_remove,
+            waits_for_room: boot.kind != BootKind::Helper,
             recorded: recorded(&spec.options),
             limits: ChannelLimits::for_descriptors(getrlimit(Resource::RLIMIT_NOFILE)?.0),
         };
@@ -142,7 +162,8 @@ impl Sandbox {
             warn!(%error, "cannot read what earlier generations have kept of their output");
         }
         let shared = Shared::new(rules, journal);
-        Ok((Self { folder, spec, shared, log, _alive: alive }, listener))
+        let stamps = (boot.kind == BootKind::Wake).then(|| stamp_disks(boot, &folder, &spec)).transpose()?;
+        Ok((Self { folder, spec, shared, log, stamps, _alive: alive }, listener))
     }
 
     /// It fails only before the tasks have begun. After that, they tell each client how the generation ended.
@@ -151,10 +172,11 @@ impl Sandbox {
     ///
     /// As for [`keep`].
     unsafe fn run(&self, boot: &Boot, listener: UnixListener, launcher: &OwnedFd, began: Instant) -> Result {
-        let ports =
-            self.spec.options.ports.iter().map(|port| ports::Listener::bind(*port)).collect::<Result<Vec<_>>>()?;
-        let templates = Home::new(boot.home.clone()).templates();
-        let machines = Launcher { folder: &self.folder, templates, spec: &self.spec, boot, log: self.log.pipe() };
+        let ports = ports::Published::default().bind_missing(&self.spec.options.ports)?;
+        let home = Home::new(boot.home.clone());
+        let place = place(boot, &boot.name);
+        let machines =
+            Launcher { folder: &self.folder, place: &place, home: &home, spec: &self.spec, boot, log: self.log.pipe() };
         // SAFETY: our caller promises one thread, and there is no runtime yet to have started another.
         let (launched, origin) = unsafe { machines.launch() }?;
         if !self.spec.options.auto_remove
@@ -171,7 +193,7 @@ impl Sandbox {
             let tasks = Tasks::new(self.shared.clone(), machine, self.folder.clone(), self.spec.clone(), boot, &origin);
             tasks.supervise("log", self.log.collect());
             tasks.supervise("signals", crate::signals::obey(self.shared.clone()));
-            tasks.publish(ports);
+            tasks.publish(ports).await;
             let connections = tasks.accept(clients);
             tasks.run(agent_link, origin, began).await;
             self.conclude(boot);
@@ -189,16 +211,57 @@ impl Sandbox {
         }
         self.log.collect_rest();
         let never_booted = self.shared.read(Generation::state) == State::Starting;
+        if let Err(error) = self.settle_woken_memory(boot, never_booted) {
+            warn!(%error, "left the memory that the sandbox was woken with, which `berth prune` removes");
+        }
+        if self.folder.is_suspended() {
+            self.shared.update(Generation::set_suspended);
+        }
         self.shared.finish();
         let replaced = self.shared.read(|rules| rules.outcome() == Some(&Outcome::Replaced));
-        if replaced || !(self.spec.options.auto_remove || (boot.new && never_booted)) {
-            return;
+        if !replaced
+            && (self.shared.read(Generation::is_to_be_removed) || (boot.new && never_booted))
+            && let Err(error) = self.remove(boot)
+        {
+            warn!(%error, "cannot remove the sandbox; `berth rm` or `berth prune` will");
         }
-        match self.folder.lock(Wait::No) {
-            Ok(_lock) => erase(&self.folder),
+    }
+
+    /// A wake that has failed before its guest wrote anything leaves the sandbox suspended.
+    fn settle_woken_memory(&self, boot: &Boot, never_booted: bool) -> Result {
+        let woken = self.folder.woken();
+        match &self.stamps {
+            Some(stamps)
+                if never_booted && woken.path().exists() && *stamps == stamp_disks(boot, &self.folder, &self.spec)? =>
+            {
+                self.folder.unspend_suspension()
+            }
+            Some(_) => files::remove_tree(woken.path()),
+            None => Ok(()),
+        }
+    }
+
+    fn remove(&self, boot: &Boot) -> Result {
+        // A rename moves the folder before it tells the keeper.
+        let here = std::env::current_dir()?;
+        let moved_to =
+            here.file_name().filter(|_| boot.kind != BootKind::Helper).and_then(|name| name.to_str()?.parse().ok());
+        let name = moved_to.unwrap_or(boot.name.clone());
+        let expired = self.shared.read(|rules| rules.expired().map(str::to_owned));
+        let folder = place(boot, &name);
+        let lock = match folder.lock(Wait::No) {
             // Whoever holds the lock is waiting for this process to end, in order to remove or restart the sandbox.
-            Err(error) if files::is_busy(&error) => {}
-            Err(error) => warn!(%error, "cannot remove the sandbox; `berth rm` or `berth prune` will"),
+            Err(error) if files::is_busy(&error) => return Ok(()),
+            lock => lock?,
+        };
+        if lock.metadata()?.ino() != self.folder.path().metadata()?.ino() {
+            return Err(Error::NoSuchSandbox(name));
         }
+        if let Some(why) = expired
+            && let Err(error) = Home::new(boot.home.clone()).record_expiry(&name, &why)
+        {
+            warn!(%error, "cannot record why the sandbox is removed");
+        }
+        folder.erase()
     }
 }

@@ -9,15 +9,16 @@ use std::os::unix::net::UnixListener;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use berth_model::call::Boot;
+use berth_model::call::{Boot, BootKind};
 use berth_model::{Code, Error, Result, Spec, State};
 use berth_protocol::Message;
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use berth_runtime::relay::unless_hung_up;
-use berth_store::{SandboxFolder, SavedMachine};
-use tokio::sync::mpsc;
+use berth_runtime::supervisor::Supervisor;
+use berth_store::{Home, SandboxFolder, SavedMachine};
+use tokio::sync::{Mutex, mpsc, watch};
 use tracing::debug;
 
 use crate::agent::Agent;
@@ -34,10 +35,13 @@ use crate::rules::{Generation, Need, Outcome, StopRequest};
 use crate::sessions::Sessions;
 use crate::shared::Shared;
 use crate::steps::{self, Steps};
-use crate::{heartbeat, ports};
+use crate::trees::Trees;
+use crate::update::Updates;
+use crate::{expiry, heartbeat, ports};
 
 /// What clients get to take their last frame, once the generation has ended.
 const LAST_FRAME_TIMEOUT: Duration = Duration::from_millis(500);
+const DNS_PORT: u16 = 53;
 const TETHER_GRACE: Duration = Duration::from_secs(1);
 
 /// Where connections come from.
@@ -72,6 +76,7 @@ pub struct Tasks<M> {
     server: Arc<Server<M>>,
     outbox: mpsc::Receiver<Message>,
     resolvers: Vec<SocketAddr>,
+    home: Home,
     is_new: bool,
     /// What this generation resumes.
     snapshot: Option<SavedMachine>,
@@ -84,7 +89,25 @@ impl<M: Machine> Tasks<M> {
         let guest = Guest { shared, machine: Arc::new(machine) };
         let room = Arc::new(Room::new(&folder));
         let recorder = Recorder::new(guest.clone(), agent.clone(), room.clone());
+        let supervisor = Arc::<Supervisor>::default();
+        let updates = Updates {
+            guest: guest.clone(),
+            folder: folder.clone(),
+            engine: boot.engine,
+            supervisor: supervisor.clone(),
+            ports: Mutex::default(),
+            network: watch::Sender::new(spec.options.network.clone()),
+        };
+        let own_resolvers: Vec<_> =
+            spec.options.dns.iter().map(|address| SocketAddr::new(*address, DNS_PORT)).collect();
+        let snapshot = match boot.kind {
+            BootKind::Usual => boot.snapshot.as_ref().map(SavedMachine::at),
+            BootKind::Wake => Some(folder.woken()),
+            BootKind::DiskOnly | BootKind::Helper => None,
+        };
         let server = Server {
+            trees: Trees::new(guest.shared.clone(), agent.clone()),
+            updates,
             execs: Arc::new(Execs { guest: guest.clone(), recorder, folder: folder.clone() }),
             guest,
             agent,
@@ -94,14 +117,15 @@ impl<M: Machine> Tasks<M> {
             generation: boot.generation,
             from_template: matches!(origin, Origin::Template),
             boot_time: OnceLock::new(),
-            supervisor: Arc::default(),
+            supervisor,
         };
         Self {
             server: Arc::new(server),
             outbox,
-            resolvers: boot.resolvers.clone(),
+            resolvers: if own_resolvers.is_empty() { boot.resolvers.clone() } else { own_resolvers },
+            home: Home::new(boot.home.clone()),
             is_new: boot.new,
-            snapshot: boot.snapshot.as_ref().map(SavedMachine::at),
+            snapshot,
         }
     }
 
@@ -110,12 +134,11 @@ impl<M: Machine> Tasks<M> {
         self.server.supervisor.watch(name, task);
     }
 
-    pub fn publish(&self, ports: Vec<ports::Listener>) {
-        let guest = &self.server.guest;
-        for listener in ports {
-            guest.shared.journal(|journal| journal.status.ports.push(listener.port));
-            self.supervise(&format!("port {}", listener.port.guest), listener.serve(guest.clone()));
-        }
+    pub async fn publish(&self, listeners: Vec<ports::Listener>) {
+        let Server { guest, updates, supervisor, .. } = &*self.server;
+        let mut ports = updates.ports.lock().await;
+        ports.serve(listeners, guest, supervisor);
+        guest.shared.journal(|journal| journal.status.ports = ports.list());
     }
 
     pub fn accept(&self, Clients { listener, launcher }: Clients) -> Connections {
@@ -171,14 +194,16 @@ impl<M: Machine> Tasks<M> {
     }
 
     async fn live(self, mut agent_link: Link, origin: Origin, began: Instant) -> Result<Infallible> {
-        let Server { guest, agent, execs, folder, spec, supervisor, boot_time, .. } = &*self.server;
+        let Server { guest, agent, execs, folder, spec, supervisor, boot_time, updates, .. } = &*self.server;
+        let written = spec.options.named_volumes.iter().filter(|volume| !volume.read_only);
+        let volumes = written.map(|volume| self.home.volumes().open(&volume.name)).collect::<Result<_>>()?;
         let Guest { shared, machine } = guest;
         let disk_inode = steps::inode(&folder.disk())?;
         let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin };
         booting.greet(&mut agent_link).await?;
         let names = self.snapshot.as_ref().map(Names::restore).unwrap_or_default();
         let egress =
-            Egress::new(guest.clone(), agent.clone(), spec.options.network.clone(), self.resolvers, names.clone());
+            Egress::new(guest.clone(), agent.clone(), updates.network.subscribe(), self.resolvers, names.clone());
         let control =
             ControlLink::new(shared.clone(), agent.clone(), egress, Sessions::new(execs.clone(), agent.clone()));
         supervisor.watch("control", control.serve(agent_link, self.outbox));
@@ -187,13 +212,16 @@ impl<M: Machine> Tasks<M> {
         boot_time.get_or_init(|| began.elapsed());
         supervisor.watch("heartbeat", heartbeat::run(shared.clone(), agent.clone()));
         supervisor.watch("recorder", execs.recorder.clone().run());
+        expiry::set(shared, spec.options.expiry, true);
+        supervisor.watch("expiry", expiry::run(shared.clone()));
         shared.update(Generation::booted);
         let stop_signal = spec.options.stop_signal.unwrap_or(libc::SIGTERM as u8);
         let steps = Steps {
             shared: shared.clone(),
             machine: machine.clone(),
             agent: agent.clone(),
-            disk: folder.disk(),
+            folder: folder.clone(),
+            volumes,
             disk_inode,
             names,
             stop_signal,

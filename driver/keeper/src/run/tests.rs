@@ -127,24 +127,16 @@ fn tasks_for(folder: &SandboxFolder, machine: FakeMachine) -> (Shared, Tasks<Fak
     let config = Config {
         name: name.clone(),
         generation: 1,
-        engine: Engine::Kvm,
         has_main: false,
-        has_shares: false,
+        writes_elsewhere: false,
+        obstacle_to_snapshots: None,
+        obstacle_to_suspending: None,
         auto_remove: false,
+        waits_for_room: true,
         recorded: Recorded::None,
         limits: ChannelLimits::for_descriptors(1024),
     };
-    let spec = Spec {
-        id: "id".into(),
-        name: name.clone(),
-        created_at: String::new(),
-        image: String::new(),
-        image_disk: String::new(),
-        host_seed: [0; 32],
-        owner: Default::default(),
-        options: Options::default(),
-        image_defaults: None,
-    };
+    let spec = Spec::new("id".into(), name.clone(), Options::default());
     let boot = Boot {
         home: Default::default(),
         name,
@@ -153,6 +145,7 @@ fn tasks_for(folder: &SandboxFolder, machine: FakeMachine) -> (Shared, Tasks<Fak
         kernel: Default::default(),
         resolvers: Vec::new(),
         snapshot: None,
+        kind: Default::default(),
         new: true,
         log_level: LogLevel::Off,
         protocol: Protocol::current(),

@@ -28,6 +28,7 @@ impl Audit {
 
     pub fn apply(&mut self, effect: Effect, ledger: &Ledger, guest: &Guest) -> Checked {
         match effect {
+            Effect::OutOfMemory { .. } => Ok(()),
             Effect::StateChanged { state, .. } => self.change_state(state, guest),
             Effect::ChannelOpened(channel) => check(self.open_channels.insert(channel.id), "a channel opened twice"),
             Effect::ChannelClosed(channel) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_keeper::rules::{ChannelLimits, Config, Effect, Generation, Outcome, Recorded, RequestId, Step, StopRequest};
 use berth_model::ledger::{Fate, Ledger};
-use berth_model::{Code, Engine, ProcessId, Refusal, State};
+use berth_model::{Code, ProcessId, Refusal, State};
 use fastrand::Rng;
 
 use crate::audit::Audit;
@@ -32,10 +32,12 @@ impl Keeper {
         let config = Config {
             name: "simulated".parse().unwrap(),
             generation,
-            engine: Engine::Kvm,
             has_main,
-            has_shares: false,
+            writes_elsewhere: false,
+            obstacle_to_snapshots: None,
+            obstacle_to_suspending: None,
             auto_remove: false,
+            waits_for_room: true,
             recorded: Recorded::UnwatchedAndMain,
             limits: ChannelLimits::for_descriptors(1 << 20),
         };
@@ -55,7 +57,9 @@ impl Keeper {
         match random.u8(..19) {
             0..3 => self.requests.push(self.rules.request_pause(true)),
             3..8 => self.requests.push(self.rules.request_pause(false)),
-            8..11 => self.requests.push(self.rules.request_snapshot("snapshot".into()).unwrap()),
+            8..10 => self.requests.push(self.rules.request_snapshot("snapshot".into()).unwrap()),
+            10 if random.bool() => self.requests.push(self.rules.request_disk_snapshot("snapshot".into())),
+            10 => self.requests.push(self.rules.request_suspension().unwrap()),
             11..13 => self.rules.heartbeat_missed(),
             13 => self.rules.heartbeat_answered(),
             14 => {
@@ -89,7 +93,7 @@ impl Keeper {
             return Ok(None);
         };
         // The machine does not fail to pause or resume: it dies instead.
-        if fails && !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::ThawProcesses) {
+        if fails && !matches!(step, Step::PauseMachine | Step::PauseAgain | Step::ResumeMachine | Step::ThawProcesses) {
             self.rules.step_done(Err(Refusal::new(Code::GuestUnresponsive, "it failed")));
             return Ok(None);
         }
@@ -99,16 +103,24 @@ impl Keeper {
     }
 
     fn perform(&mut self, step: &Step, guest: &mut Guest) -> Result<Option<Ledger>, &'static str> {
-        let needs_agent =
-            !matches!(step, Step::PauseMachine | Step::ResumeMachine | Step::Wake | Step::Save(_) | Step::Drain);
+        let needs_agent = matches!(
+            step,
+            Step::FreezeProcesses | Step::ThawProcesses | Step::Flush | Step::Probe { .. } | Step::ShutDown { .. }
+        );
         check(!needs_agent || !guest.paused, "a paused guest was asked a question")?;
         match step {
-            Step::PauseMachine => guest.paused = true,
+            Step::PauseMachine | Step::PauseAgain => guest.paused = true,
             Step::ResumeMachine | Step::Wake => guest.paused = false,
             Step::FreezeProcesses => guest.frozen = true,
             Step::ThawProcesses => guest.frozen = false,
             Step::Save(_) => return self.save(guest).map(Some),
             Step::ShutDown { .. } => guest.shut_down(),
+            Step::SaveDisk(_) => self.save(guest).map(drop)?,
+            Step::SaveSuspension => {
+                self.save(guest)?;
+                guest.flushed = true;
+            }
+            Step::Flush => check(guest.frozen, "a disk was flushed for saving while processes ran")?,
             Step::Probe { .. } | Step::Drain => {}
         }
         Ok(None)

@@ -5,8 +5,10 @@
 mod reader;
 mod replay;
 mod segments;
+mod times;
 mod writer;
 
 pub use reader::{StoredFrames, StoredOutput, missing};
 pub use replay::Replay;
+pub use times::Times;
 pub use writer::OutputWriter;

@@ -26,8 +26,25 @@ impl Segment {
 
     /// `root` is the folder of a sandbox or a snapshot.
     pub fn path(&self, root: &Path) -> PathBuf {
-        folder(root, &self.id).join(format!("{}.{}.{}", self.id, self.stream, self.start))
+        folder(root, &self.id).join(self.name())
     }
+
+    pub fn times_path(&self, root: &Path) -> PathBuf {
+        times_folder(root).join(self.name())
+    }
+
+    fn name(&self) -> String {
+        format!("{}.{}.{}", self.id, self.stream, self.start)
+    }
+
+    pub fn remove(&self, root: &Path) -> Result {
+        files::remove(&self.times_path(root))?;
+        files::remove(&self.path(root))
+    }
+}
+
+pub fn times_folder(root: &Path) -> PathBuf {
+    root.join("times")
 }
 
 /// The main process's files lie where the first release looks for them.

@@ -6,11 +6,13 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use berth_model::{ProcessId, Result, Stream, at};
 use berth_protocol::PerStream;
 
 use super::segments::{self, Segment};
+use super::times::Marker;
 use crate::files;
 
 /// Output is dropped a segment at a time.
@@ -26,6 +28,7 @@ struct Kept {
     is_open: bool,
     /// Counts in writes to any stream.
     written_at: u64,
+    marker: Marker,
 }
 
 impl Kept {
@@ -75,7 +78,7 @@ impl OutputWriter {
     /// Replaces the files with those of a snapshot. It comes before [`OutputWriter::load`].
     pub fn restore(&self, snapshot: &Path) -> Result {
         for segment in segments::list_all(&self.root)? {
-            files::remove(&segment.path(&self.root))?;
+            segment.remove(&self.root)?;
         }
         link_all(snapshot, &self.root)
     }
@@ -131,7 +134,10 @@ impl OutputWriter {
         let open = kept.segments.back().filter(|last| kept.is_open && last.end - last.start < segment_size);
         let start = open.map_or(offset, |last| last.start);
         let count = (segment_size - (offset - start)).min(data.len() as u64);
-        let path = Segment { id: id.clone(), stream, start }.path(&self.root);
+        let segment = Segment { id: id.clone(), stream, start };
+        let root = self.root.clone();
+        self.stream(id, stream).marker.note(&root, &segment, offset, SystemTime::now())?;
+        let path = segment.path(&root);
         if start == offset {
             files::make_folder(&segments::folder(&self.root, id))?;
             files::remove(&path)?;
@@ -166,7 +172,7 @@ impl OutputWriter {
     fn drop_segment(&mut self, id: &ProcessId, stream: Stream) -> Result {
         let Some(oldest) = self.stream(id, stream).segments.pop_front() else { return Ok(()) };
         self.total = self.total.saturating_sub(oldest.end - oldest.start);
-        files::remove(&Segment { id: id.clone(), stream, start: oldest.start }.path(&self.root))
+        Segment { id: id.clone(), stream, start: oldest.start }.remove(&self.root)
     }
 
     fn touch(&mut self, id: &ProcessId, stream: Stream) {
@@ -183,6 +189,8 @@ fn link_all(from: &Path, to: &Path) -> Result {
     for segment in segments::list_all(from)? {
         files::make_folder(&segments::folder(to, &segment.id))?;
         fs::hard_link(segment.path(from), segment.path(to)).map_err(at(segment.path(to)))?;
+        files::make_folder(&segments::times_folder(to))?;
+        files::if_present(&segment.times_path(to), fs::hard_link(segment.times_path(from), segment.times_path(to)))?;
     }
     Ok(())
 }

@@ -25,6 +25,7 @@ enum HappeningRecord {
     ChannelOpened(#[serde(with = "ChannelRecord")] ChannelInfo),
     ChannelClosed(#[serde(with = "ChannelRecord")] ChannelInfo),
     ProcessEnded(#[serde(with = "EndedProcessRecord")] ProcessInfo),
+    OutOfMemory { generation: u64, process: Option<ProcessId>, kills: u64 },
 }
 
 #[derive(Serialize, Deserialize)]

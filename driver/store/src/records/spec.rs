@@ -1,11 +1,13 @@
 //! `spec.json`.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use berth_model::{
-    Account, EngineChoice, Fixtures, GuestFile, ImageDefaults, LogLevel, Name, Network, Options, Owner, ProcessSpec,
-    Rule, Spec, Volume, WindowSize,
+    Account, Cpus, DiskKind, EngineChoice, Expiry, Fixtures, GuestFile, ImageDefaults, Limit, LogLevel, Name,
+    NamedVolume, Network, OnExpire, Options, Owner, ProcessSpec, Rule, Shape, Spec, Tmpfs, Volume, WindowSize,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,64 @@ pub struct SpecRecord {
     options: OptionsRecord,
     #[serde(default)]
     image_defaults: Option<DefaultsRecord>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    image_config: Option<String>,
+    /// [`Feature::LayeredImage`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_image_layered: bool,
+    #[serde(default, with = "DiskKindRecord")]
+    disk_kind: DiskKind,
+    /// [`Feature::NextShape`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    next_shape: Option<ShapeRecord>,
+    /// [`Feature::Suspension`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    guards_suspension: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "DiskKind", rename_all = "snake_case")]
+enum DiskKindRecord {
+    Fixed,
+    Growable,
+    Grown,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct ShapeRecord {
+    cpus: Cpus,
+    memory: u64,
+    disk: u64,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct ExpiryRecord {
+    ttl: Option<Duration>,
+    idle: Option<Duration>,
+    action: OnExpire,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct NamedVolumeRecord {
+    name: Name,
+    guest: String,
+    read_only: bool,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct GuestOptionsRecord {
+    /// Each folder with its options.
+    tmpfs: Vec<(String, String)>,
+    cpu_quota: Option<u32>,
+    shm_size: Option<u64>,
+    limits: Vec<Limit>,
+    read_only: bool,
+    dns: Vec<IpAddr>,
+    dns_search: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +129,15 @@ struct OptionsRecord {
     /// [`Feature::KeepOutput`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     keep_output: Option<u64>,
+    /// [`Feature::Expiry`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    expiry: ExpiryRecord,
+    /// [`Feature::NamedVolumes`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    named_volumes: Vec<NamedVolumeRecord>,
+    /// [`Feature::GuestOptions`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    guest: GuestOptionsRecord,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,7 +166,7 @@ struct ProcessSpecRecord {
     user: Option<String>,
     terminal: Option<WindowSize>,
     stdin: bool,
-    timeout: Option<std::time::Duration>,
+    timeout: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,48 +184,71 @@ struct FixturesRecord {
 impl SpecRecord {
     /// What this record uses that format 1 lacks.
     pub fn features(&self) -> Vec<Feature> {
-        let mut features = Vec::new();
-        if self.options.log_level.is_some() {
-            features.push(Feature::LogLevel);
-        }
-        if self.options.keep_output.is_some() {
-            features.push(Feature::KeepOutput);
-        }
-        features
+        let options = &self.options;
+        let used = [
+            (Feature::LogLevel, options.log_level.is_some()),
+            (Feature::KeepOutput, options.keep_output.is_some()),
+            (Feature::Expiry, !is_default(&options.expiry)),
+            (Feature::NamedVolumes, !options.named_volumes.is_empty()),
+            (Feature::GuestOptions, !is_default(&options.guest)),
+            (Feature::LayeredImage, self.is_image_layered),
+            (Feature::NextShape, self.next_shape.is_some()),
+            (Feature::Suspension, self.guards_suspension),
+        ];
+        used.into_iter().filter(|(_, is_used)| *is_used).map(|(feature, _)| feature).collect()
     }
 }
 
 impl From<Spec> for SpecRecord {
     fn from(spec: Spec) -> Self {
-        let Spec { id, name, created_at, image, image_disk, host_seed, owner, options, image_defaults } = spec;
-        let image_defaults = image_defaults.map(DefaultsRecord);
-        let owner = (owner.uid, owner.gid);
-        Self { id, name, created_at, image, image_disk, host_seed, owner, options: options.into(), image_defaults }
+        let shape =
+            |Shape { cpus, memory_bytes, disk_bytes }| ShapeRecord { cpus, memory: memory_bytes, disk: disk_bytes };
+        Self {
+            id: spec.id,
+            name: spec.name,
+            created_at: spec.created_at,
+            image: spec.image,
+            image_disk: spec.image_disk,
+            host_seed: spec.host_seed,
+            owner: (spec.owner.uid, spec.owner.gid),
+            options: spec.options.into(),
+            image_defaults: spec.image_defaults.map(DefaultsRecord),
+            image_config: spec.image_config,
+            is_image_layered: spec.is_image_layered,
+            disk_kind: spec.disk_kind,
+            next_shape: spec.next_shape.map(shape),
+            guards_suspension: spec.guards_suspension,
+        }
     }
 }
 
 impl From<SpecRecord> for Spec {
     fn from(record: SpecRecord) -> Self {
-        let SpecRecord {
-            id,
-            name,
-            created_at,
-            image,
-            image_disk,
-            host_seed,
-            owner: (uid, gid),
-            options,
-            image_defaults,
-        } = record;
-        let image_defaults = image_defaults.map(|DefaultsRecord(defaults)| defaults);
-        let owner = Owner { uid, gid };
-        Self { id, name, created_at, image, image_disk, host_seed, owner, options: options.into(), image_defaults }
+        let shape = |ShapeRecord { cpus, memory, disk }| Shape { cpus, memory_bytes: memory, disk_bytes: disk };
+        Self {
+            id: record.id,
+            name: record.name,
+            created_at: record.created_at,
+            image: record.image,
+            image_disk: record.image_disk,
+            host_seed: record.host_seed,
+            owner: Owner { uid: record.owner.0, gid: record.owner.1 },
+            options: record.options.into(),
+            image_defaults: record.image_defaults.map(|DefaultsRecord(defaults)| defaults),
+            image_config: record.image_config,
+            is_image_layered: record.is_image_layered,
+            disk_kind: record.disk_kind,
+            next_shape: record.next_shape.map(shape),
+            guards_suspension: record.guards_suspension,
+        }
     }
 }
 
 impl From<Options> for OptionsRecord {
     fn from(options: Options) -> Self {
         let volume = |Volume { host, guest, read_only }| VolumeRecord { host, guest, read_only };
+        let named = |NamedVolume { name, guest, read_only }| NamedVolumeRecord { name, guest, read_only };
+        let Expiry { ttl, idle, action } = options.expiry;
         Self {
             name: options.name,
             cpus: options.cpus,
@@ -181,6 +273,17 @@ impl From<Options> for OptionsRecord {
             uploads: options.uploads,
             log_level: options.log_level,
             keep_output: options.keep_output,
+            expiry: ExpiryRecord { ttl, idle, action },
+            named_volumes: options.named_volumes.into_iter().map(named).collect(),
+            guest: GuestOptionsRecord {
+                tmpfs: options.tmpfs.into_iter().map(|Tmpfs { guest, options }| (guest, options)).collect(),
+                cpu_quota: options.cpu_quota,
+                shm_size: options.shm_size,
+                limits: options.limits,
+                read_only: options.read_only,
+                dns: options.dns,
+                dns_search: options.dns_search,
+            },
         }
     }
 }
@@ -188,6 +291,8 @@ impl From<Options> for OptionsRecord {
 impl From<OptionsRecord> for Options {
     fn from(record: OptionsRecord) -> Self {
         let volume = |VolumeRecord { host, guest, read_only }| Volume { host, guest, read_only };
+        let named = |NamedVolumeRecord { name, guest, read_only }| NamedVolume { name, guest, read_only };
+        let ExpiryRecord { ttl, idle, action } = record.expiry;
         Self {
             name: record.name,
             cpus: record.cpus,
@@ -212,6 +317,15 @@ impl From<OptionsRecord> for Options {
             uploads: record.uploads,
             log_level: record.log_level,
             keep_output: record.keep_output,
+            expiry: Expiry { ttl, idle, action },
+            named_volumes: record.named_volumes.into_iter().map(named).collect(),
+            tmpfs: record.guest.tmpfs.into_iter().map(|(guest, options)| Tmpfs { guest, options }).collect(),
+            cpu_quota: record.guest.cpu_quota,
+            shm_size: record.guest.shm_size,
+            limits: record.guest.limits,
+            read_only: record.guest.read_only,
+            dns: record.guest.dns,
+            dns_search: record.guest.dns_search,
         }
     }
 }

@@ -17,6 +17,8 @@ pub struct StatusRecord {
     /// A keeper of protocol 1 writes none.
     #[serde(default)]
     protocol: Protocol,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expires_at: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,16 +41,28 @@ impl From<PortRecord> for Port {
 
 impl From<Status> for StatusRecord {
     fn from(status: Status) -> Self {
-        let Status { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol } = status;
+        let Status {
+            state,
+            reason,
+            generation,
+            engine,
+            keeper_pid,
+            vmm_pid,
+            ports,
+            protocol,
+            expires_at,
+            suspended: _,
+        } = status;
         let ports = ports.into_iter().map(Into::into).collect();
-        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol }
+        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol, expires_at }
     }
 }
 
 impl From<StatusRecord> for Status {
     fn from(record: StatusRecord) -> Self {
-        let StatusRecord { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol } = record;
+        let StatusRecord { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol, expires_at } =
+            record;
         let ports = ports.into_iter().map(Into::into).collect();
-        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol }
+        Self { state, reason, generation, engine, keeper_pid, vmm_pid, ports, protocol, expires_at, suspended: false }
     }
 }

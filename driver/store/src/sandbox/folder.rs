@@ -17,6 +17,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, get
 use tracing::warn;
 
 use crate::files::{self, Wait};
+use crate::image_disk::ImageDisk;
 use crate::ssh::SshKeys;
 
 pub const SPEC: &str = "spec.json";
@@ -64,6 +65,46 @@ impl SandboxFolder {
 
     pub fn ssh(&self) -> &SshKeys {
         &self.ssh
+    }
+
+    /// The sandbox of its own in which this one's files are reached while this does not run. Its disk is a link to this
+    /// one's, so it has that disk's lock.
+    pub fn helper(&self) -> Self {
+        let path = self.path.join("helper");
+        Self { ssh: SshKeys::new(path.clone()), path, name: self.name.clone() }
+    }
+
+    /// Makes it the working folder of this process. The result leads there whatever the sandbox is renamed to.
+    pub fn enter(&self) -> Result<Self> {
+        self.or_missing(std::env::set_current_dir(&self.path))?;
+        Ok(Self { path: ".".into(), ..self.clone() })
+    }
+
+    /// Both folders' locks must be held, and the other must be empty.
+    pub fn rename(&self, to: &Self) -> Result {
+        to.ssh.trust(&to.name, &self.spec()?.host_seed)?;
+        fs::rename(&self.path, &to.path).map_err(at(&to.path))?;
+        self.ssh.distrust(&self.name)
+    }
+
+    /// Removes what killed commands and keepers have left. The folder's lock must be held, and no keeper may live.
+    pub fn tidy(&self) -> Result {
+        for entry in files::entries(&self.path)? {
+            let name = entry.name.as_str();
+            if name.starts_with(".new") || name.starts_with("disk.") && name.ends_with(".new") {
+                files::remove(&entry.path)?;
+            }
+        }
+        [self.staging(), self.restored_disk(), self.woken_path()].iter().try_for_each(|path| files::remove_any(path))
+    }
+
+    /// Apart from the folder itself, whose lock means something else.
+    pub(super) fn staging(&self) -> PathBuf {
+        self.path.join("staging")
+    }
+
+    pub(super) fn woken_path(&self) -> PathBuf {
+        self.path.join("woken")
     }
 
     /// A hard link to the image's disk.
@@ -189,8 +230,7 @@ impl SandboxFolder {
     }
 
     pub fn link_image(&self, disk: &Path) -> Result {
-        files::remove(&self.image())?;
-        fs::hard_link(disk, self.image()).map_err(at(disk))
+        ImageDisk::link(disk, &self.image())
     }
 
     /// The folder's lock must be held.

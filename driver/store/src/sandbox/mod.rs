@@ -3,5 +3,6 @@
 mod folder;
 mod spec;
 mod status;
+mod suspension;
 
 pub use folder::{SandboxFolder, SocketPath};

@@ -5,11 +5,34 @@ use tracing::warn;
 
 use super::folder::{SPEC, SPEC_COPY, SandboxFolder};
 use crate::atomic::AtomicWrite;
-use crate::format;
 use crate::records::spec::SpecRecord;
+use crate::{files, format};
 
 impl SandboxFolder {
+    /// Its name is the folder's, since a rename moves that first.
     pub fn spec(&self) -> Result<Spec> {
+        Ok(Spec { name: self.name().clone(), ..self.stored_spec()? })
+    }
+
+    /// The folder of the sandbox with this id, which may have been renamed since it was here.
+    pub fn find_by_id(&self, id: &str) -> Result<Option<Self>> {
+        let has_id = |folder: &Self| folder.read_spec(SPEC).is_ok_and(|spec| spec.id == id);
+        if has_id(self) {
+            return Ok(Some(self.clone()));
+        }
+        let entries = files::entries(&self.path().with_file_name(""))?.into_iter();
+        Ok(entries
+            .filter_map(|entry| Some(Self::new(entry.path, entry.name.parse().ok()?, self.ssh().clone())))
+            .find(has_id))
+    }
+
+    /// Only a sandbox's keeper may, or without one whoever holds the folder's lock.
+    pub fn change_spec(&self, change: impl FnOnce(Spec) -> Result<Spec>) -> Result<Spec> {
+        let changed = change(self.stored_spec()?)?;
+        self.store_spec(&changed).map(|()| changed)
+    }
+
+    fn stored_spec(&self) -> Result<Spec> {
         let failure = match self.read_spec(SPEC) {
             Err(error) if matches!(error.code(), Code::Damaged | Code::NoSuchSandbox) => error,
             spec => return spec,
@@ -27,8 +50,19 @@ impl SandboxFolder {
     /// Makes clients accept the spec's host key, and stores the spec. The sandbox exists from that moment.
     pub fn write_spec(&self, spec: &Spec) -> Result {
         self.ssh().trust(self.name(), &spec.host_seed)?;
+        self.store_spec(spec)
+    }
+
+    fn store_spec(&self, spec: &Spec) -> Result {
         self.write_spec_file(SPEC, spec, !spec.options.auto_remove)?;
-        if self.path().join(SPEC_COPY).exists() { self.write_spec_file(SPEC_COPY, spec, false) } else { Ok(()) }
+        // The change has been made, so a copy that cannot follow it has to go.
+        if self.path().join(SPEC_COPY).exists()
+            && let Err(error) = self.write_spec_file(SPEC_COPY, spec, false)
+        {
+            warn!(%error, "cannot keep a copy of the sandbox's spec");
+            return files::remove_any(&self.path().join(SPEC_COPY));
+        }
+        Ok(())
     }
 
     /// Writes whichever of the spec, its copy and the known host key does not agree with `spec`.

@@ -66,8 +66,18 @@ impl SandboxFolder {
         Ok(last)
     }
 
-    /// What the last keeper wrote, corrected if that has died.
+    /// What the last keeper wrote, corrected if that has died or the sandbox is suspended.
     pub fn status(&self) -> Result<Status> {
+        let status = self.true_status()?;
+        if !status.state.has_ended() || !self.is_suspended() {
+            return Ok(status);
+        }
+        // Its keeper may have died just afterwards, or the next may have failed to wake it.
+        let reason = status.reason.clone().filter(|reason| reason.starts_with(Status::SUSPENDED));
+        Ok(Status { suspended: true, ..status.ended(State::Stopped, reason.unwrap_or(Status::SUSPENDED.into())) })
+    }
+
+    fn true_status(&self) -> Result<Status> {
         loop {
             let status = self.written_status()?;
             if self.keeper_pid()?.is_some() || status.state.has_ended() {

@@ -17,6 +17,7 @@ use crate::arch;
 use crate::config::{self, Config};
 use crate::error::{During, Error};
 use crate::process::tie_to;
+use crate::virtio::block::Extent;
 use crate::virtio::fs;
 
 /// With a thread for each vCPU, a guest with several now and then panics under QEMU 7.2.
@@ -31,9 +32,9 @@ pub struct Sockets {
 }
 
 pub fn spawn(config: &Config, console: &File, sockets: Sockets) -> Result<Pid, Error> {
-    let mut initramfs = File::from(memfd_create(c"initramfs", MFdFlags::MFD_CLOEXEC).during("make the initramfs")?);
-    initramfs.write_all(config.initramfs).during("write the initramfs")?;
-    let mut inherited = Vec::new();
+    let initramfs = in_memory(config.initramfs).during("write the initramfs")?;
+    let descriptor = in_memory(describe(&config.image).as_bytes()).during("describe the image's disk")?;
+    let mut inherited: Vec<_> = config.image.iter().map(|extent| extent.file.as_raw_fd()).collect();
     let mut pass = |fd: &dyn AsRawFd| {
         inherited.push(fd.as_raw_fd());
         fd.as_raw_fd()
@@ -48,12 +49,19 @@ pub fn spawn(config: &Config, console: &File, sockets: Sockets) -> Result<Pid, E
         .args(["-kernel", &format!("/proc/self/fd/{}", pass(&config.kernel))])
         .args(["-initrd", &format!("/proc/self/fd/{}", pass(&initramfs))])
         .args(["-append", &format!("{} {}", config::kernel_options(), arch::qemu::kernel_options())]);
-    // After a write has failed, the monitor's listener decides whether the machine waits for room or ends.
-    for (id, disk, mode) in
-        [("image", &config.image, "readonly=on"), ("disk", &config.disk, "discard=unmap,werror=stop")]
+    let image = match &config.image[..] {
+        [whole] => (&whole.file, "raw", true),
+        _ => (&descriptor, "vmdk", true),
+    };
+    let volumes = config.volumes.iter().map(|volume| (&volume.file, "raw", volume.read_only));
+    for (index, (disk, format, read_only)) in
+        [image, (&config.disk, "raw", false)].into_iter().chain(volumes).enumerate()
     {
+        // After a write has failed, the monitor's listener decides whether the machine waits for room or ends.
+        let mode = if read_only { "readonly=on" } else { "discard=unmap,werror=stop" };
+        let id = format!("disk{index}");
         let file = format!("file=/proc/self/fd/{},file.locking=off", pass(disk));
-        qemu.args(["-drive", &format!("if=none,id={id},format=raw,{file},{mode}")]);
+        qemu.args(["-drive", &format!("if=none,id={id},format={format},{file},{mode}")]);
         qemu.args(["-device", &format!("virtio-blk-device,drive={id}")]);
     }
     qemu.args(["-chardev", &format!("socket,id=monitor,fd={}", pass(&sockets.monitor))]);
@@ -79,4 +87,20 @@ pub fn spawn(config: &Config, console: &File, sockets: Sockets) -> Result<Pid, E
     let child = unsafe { qemu.pre_exec(prepare) }.spawn();
     let child = child.during("start QEMU (install it; `berth doctor` says how)")?;
     Ok(Pid::from_raw(child.id() as i32))
+}
+
+fn in_memory(bytes: &[u8]) -> std::io::Result<File> {
+    let mut file = File::from(memfd_create(c"berth", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(bytes).map(|()| file)
+}
+
+/// A VMDK descriptor, which is how QEMU takes one disk in several files.
+fn describe(extents: &[Extent]) -> String {
+    const SECTOR: u64 = 512;
+    let line = |Extent { file, bytes }: &Extent| {
+        let sectors = (bytes.end - bytes.start) / SECTOR;
+        format!("RW {sectors} FLAT \"/proc/self/fd/{}\" {}\n", file.as_raw_fd(), bytes.start / SECTOR)
+    };
+    let lines: String = extents.iter().map(line).collect();
+    format!("version=1\nCID=fffffffe\nparentCID=ffffffff\ncreateType=\"monolithicFlat\"\n{lines}")
 }

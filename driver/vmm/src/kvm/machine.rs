@@ -57,7 +57,7 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
 
     let mut bus = Bus::new(&vm, ram.guest.clone(), registers, wires.console)?;
     let mut vsock = Vsock::new(config.agent_port, wires.agent).during("make the vsock device")?;
-    let disks = [Block::new(config.image, true), Block::new(config.disk, false)];
+    let disks = [Ok(Block::joined(config.image)), Block::new(config.disk, false)];
     let control = Arc::new(wires.control);
     let mut worker = Worker::new(control.clone());
     // Snapshots rely on this order, so a new device goes after the balloon.
@@ -71,6 +71,9 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     if let Some(socket) = file_server {
         let device = Fs::new(socket).during("make the device for shares")?;
         plug(&vm, &mut bus, shares_worker.insert(Worker::new(control.clone())), device)?;
+    }
+    for volume in config.volumes {
+        plug(&vm, &mut bus, &mut worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
     }
     vsock.wake_on(&*control, false).during("watch the control socket")?;
     vsock.wake_on(vsock_transport.kick_fd(), true).during("watch a queue")?;

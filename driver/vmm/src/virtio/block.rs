@@ -5,7 +5,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use tracing::{debug, warn};
@@ -63,9 +64,17 @@ enum Failure {
     Flush(io::Error),
 }
 
+/// A run of whole sectors in a file.
+#[derive(Debug)]
+pub struct Extent {
+    pub file: File,
+    pub bytes: Range<u64>,
+}
+
 #[derive(Debug)]
 pub struct Block {
-    file: File,
+    /// End to end. A disk that can be written has one.
+    extents: Vec<Extent>,
     bytes: u64,
     read_only: bool,
 }
@@ -105,7 +114,28 @@ impl Device for Block {
 
 impl Block {
     pub fn new(file: File, read_only: bool) -> io::Result<Self> {
-        Ok(Self { bytes: file.metadata()?.len() / SECTOR * SECTOR, file, read_only })
+        let bytes = 0..file.metadata()?.len() / SECTOR * SECTOR;
+        Ok(Self { read_only, ..Self::joined(vec![Extent { file, bytes }]) })
+    }
+
+    /// A read-only disk.
+    pub fn joined(extents: Vec<Extent>) -> Self {
+        Self {
+            bytes: extents.iter().map(|extent| extent.bytes.end - extent.bytes.start).sum(),
+            extents,
+            read_only: true,
+        }
+    }
+
+    /// The file that has the disk's byte at `offset`, and its bytes from that one to the extent's end.
+    fn locate(&self, mut offset: u64) -> Result<(BorrowedFd<'_>, Range<u64>), Failure> {
+        for Extent { file, bytes } in &self.extents {
+            match offset.checked_sub(bytes.end - bytes.start) {
+                Some(further) => offset = further,
+                None => return Ok((file.as_fd(), bytes.start + offset..bytes.end)),
+            }
+        }
+        Err(Failure::Invalid)
     }
 
     /// `None` if the request has to wait for room.
@@ -133,16 +163,18 @@ impl Block {
     fn execute(&self, mut from_guest: Spans<'_>, to_guest: Spans<'_>) -> Result<(), Failure> {
         let header: RequestHeader = from_guest.take_value().ok_or(Failure::Invalid)?;
         let sector = header.sector.get();
-        let file = self.file.as_fd();
+
         match header.kind.get() {
             VIRTIO_BLK_T_IN => {
-                self.transfer(sector, to_guest, Failure::Read, |data, at| data.read_from(file, Some(at)))
+                self.transfer(sector, to_guest, Failure::Read, |data, file, at| data.read_from(file, Some(at)))
             }
             VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.read_only => Err(Failure::Invalid),
             VIRTIO_BLK_T_OUT => {
-                self.transfer(sector, from_guest, Failure::Write, |data, at| data.write_to(file, Some(at)))
+                self.transfer(sector, from_guest, Failure::Write, |data, file, at| data.write_to(file, Some(at)))
             }
-            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(Failure::Flush),
+            VIRTIO_BLK_T_FLUSH => {
+                self.extents.iter().try_for_each(|extent| extent.file.sync_data()).map_err(Failure::Flush)
+            }
             VIRTIO_BLK_T_DISCARD => self.discard(&from_guest.take_value().ok_or(Failure::Invalid)?),
             _ => Err(Failure::Unsupported),
         }
@@ -153,16 +185,21 @@ impl Block {
         sector: u64,
         mut data: Spans<'_>,
         failure: fn(io::Error) -> Failure,
-        step: impl Fn(&Spans<'_>, u64) -> io::Result<usize>,
+        step: impl Fn(&Spans<'_>, BorrowedFd<'_>, u64) -> io::Result<usize>,
     ) -> Result<(), Failure> {
         let mut offset = self.offset(sector, data.len() as u64)?;
         while !data.is_empty() {
-            let count = step(&data, offset).map_err(failure)?;
-            if count == 0 {
-                return Err(failure(io::ErrorKind::UnexpectedEof.into()));
+            let (file, mut bytes) = self.locate(offset)?;
+            let mut part = data.take(data.len().min((bytes.end - bytes.start) as usize));
+            offset += part.len() as u64;
+            while !part.is_empty() {
+                let count = step(&part, file, bytes.start).map_err(failure)?;
+                if count == 0 {
+                    return Err(failure(io::ErrorKind::UnexpectedEof.into()));
+                }
+                part.take(count);
+                bytes.start += count as u64;
             }
-            data.take(count);
-            offset += count as u64;
         }
         Ok(())
     }
@@ -172,7 +209,7 @@ impl Block {
         let offset = self.offset(range.sector.get(), len)?;
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         // A discard is a hint, so a host file system that cannot punch holes is no error.
-        if let Err(error) = fallocate(&self.file, punch, offset as i64, len as i64) {
+        if let Err(error) = fallocate(self.locate(0)?.0, punch, offset as i64, len as i64) {
             debug!(%error, "kept blocks that the guest had discarded");
         }
         Ok(())

@@ -10,4 +10,4 @@ mod unpack;
 
 pub use error::CopyError;
 pub use pack::{pack, root_name};
-pub use unpack::unpack;
+pub use unpack::{Owner, unpack, unpack_as};

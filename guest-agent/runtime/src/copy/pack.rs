@@ -33,6 +33,8 @@ pub fn pack(source: &Path, mut sink: impl Write) -> Result<(), CopyError> {
         let mut header = Header::new_gnu();
         header.set_mode(metadata.mode() & 0o7777);
         header.set_mtime(metadata.mtime().max(0) as u64);
+        header.set_uid(metadata.uid().into());
+        header.set_gid(metadata.gid().into());
         header.set_size(0);
         let kind = metadata.file_type();
         if let Some(first) = linked.get(&(metadata.dev(), metadata.ino())) {

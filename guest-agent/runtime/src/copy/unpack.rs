@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, UtimensatFlags, fchmod, fstatat, futimens, mkdirat, utimensat};
 use nix::sys::time::TimeSpec;
-use nix::unistd::{UnlinkatFlags, linkat, mkfifoat, symlinkat, unlinkat};
+use nix::unistd::{Gid, Uid, UnlinkatFlags, fchown, fchownat, linkat, mkfifoat, symlinkat, unlinkat};
 use tar::EntryType;
 
 use super::error::{CopyError, at};
@@ -37,9 +37,26 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Owner {
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
 /// Writes the tree in `source` at `destination`, by the rules of `docker cp`.
 /// Only the permission bits in `mode_mask` are kept, and a tree whose name is not `root` is refused.
 pub fn unpack(source: impl Read, root: Option<&OsStr>, destination: &Path, mode_mask: u32) -> Result<(), CopyError> {
+    unpack_as(source, root, destination, mode_mask, None)
+}
+
+/// As [`unpack`]. With `owner`, that gets all that is made.
+pub fn unpack_as(
+    source: impl Read,
+    root: Option<&OsStr>,
+    destination: &Path,
+    mode_mask: u32,
+    owner: Option<Owner>,
+) -> Result<(), CopyError> {
     let allowance = std::cell::Cell::new(MAX_HEADERS);
     let mut archive = tar::Archive::new(Metered { source, allowance: &allowance });
     let mut tree = None;
@@ -51,7 +68,10 @@ pub fn unpack(source: impl Read, root: Option<&OsStr>, destination: &Path, mode_
             Some(tree) => tree,
             None if root.is_some_and(|root| name != Path::new(root)) => return Err(CopyError::Escape(name)),
             None if is_stream(destination) => return write_into(destination, &mut entry).map_err(at(destination)),
-            None => tree.insert(Tree::place(&name, entry.header().entry_type().is_dir(), destination, mode_mask)?),
+            None => {
+                let placed = Tree::place(&name, entry.header().entry_type().is_dir(), destination, mode_mask)?;
+                tree.insert(Tree { owner, ..placed })
+            }
         };
         tree.add(&name, &mut entry)?;
         io::copy(&mut entry, &mut io::sink())?;
@@ -102,6 +122,7 @@ struct Tree {
     old_root: PathBuf,
     new_root: OsString,
     mode_mask: u32,
+    owner: Option<Owner>,
     /// Folders get their modes and times last, when nothing more is written in them.
     folders: Vec<(Vec<OsString>, Mode, TimeSpec)>,
 }
@@ -131,6 +152,7 @@ impl Tree {
             old_root: root.to_owned(),
             new_root: new_root.to_owned(),
             mode_mask,
+            owner: None,
             folders: Vec::new(),
         })
     }
@@ -178,7 +200,12 @@ impl Tree {
             Err(Errno::EEXIST) => unlinkat(&folder, last, UnlinkatFlags::NoRemoveDir).and_then(|()| make()),
             result => result,
         };
-        let stamp = |()| utimensat(&folder, last, &time, &time, UtimensatFlags::NoFollowSymlink);
+        let stamp = |()| {
+            if let Some(Owner { uid, gid }) = self.owner {
+                fchownat(&folder, last, Some(uid), Some(gid), AtFlags::AT_SYMLINK_NOFOLLOW)?;
+            }
+            utimensat(&folder, last, &time, &time, UtimensatFlags::NoFollowSymlink)
+        };
         match entry.header().entry_type() {
             EntryType::Directory => {
                 match mkdirat(&folder, last, Mode::S_IRWXU) {
@@ -194,7 +221,7 @@ impl Tree {
                 self.folders.push((steps, mode, time));
                 Ok(())
             }
-            EntryType::Regular => write_file(&folder, last, entry, mode, time).map_err(at(&shown)),
+            EntryType::Regular => write_file(&folder, last, entry, mode, time, self.owner).map_err(at(&shown)),
             EntryType::Symlink => replace(&|| symlinkat(&target, &folder, last)).and_then(stamp).map_err(at(&shown)),
             EntryType::Fifo => replace(&|| mkfifoat(&folder, last, mode)).and_then(stamp).map_err(at(&shown)),
             EntryType::Link => {
@@ -211,6 +238,9 @@ impl Tree {
         for (steps, mode, time) in self.folders.iter().rev() {
             let finish = || {
                 let folder = self.open(steps)?;
+                if let Some(Owner { uid, gid }) = self.owner {
+                    fchown(&folder, Some(uid), Some(gid))?;
+                }
                 fchmod(&folder, *mode)?;
                 io::Result::Ok(futimens(&folder, time, time)?)
             };
@@ -227,12 +257,16 @@ fn write_file(
     entry: &mut tar::Entry<impl Read>,
     mode: Mode,
     time: TimeSpec,
+    owner: Option<Owner>,
 ) -> io::Result<()> {
     let folder = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
     // This way no error names the temporary file.
     let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
     let mut file = tempfile::Builder::new().prefix(".berth-cp-").make_in(&folder, create)?;
     copy_contents(entry, file.as_file_mut())?;
+    if let Some(Owner { uid, gid }) = owner {
+        fchown(file.as_file(), Some(uid), Some(gid))?;
+    }
     file.as_file().set_permissions(fs::Permissions::from_mode(mode.bits()))?;
     futimens(file.as_file(), &time, &time)?;
     file.persist(folder.join(name))?;

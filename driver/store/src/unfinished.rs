@@ -1,4 +1,4 @@
-//! A disk that is being written. It has no name, so however its writer ends, nothing is left.
+//! A large file that is being written. It has no name, so however its writer ends, nothing is left.
 
 use std::fs::File;
 use std::io;
@@ -12,12 +12,12 @@ use tempfile::{NamedTempFile, TempPath};
 
 pub struct Unfinished {
     pub file: File,
-    /// Where the file system needs a name. The next import removes such a file once nobody has its lock.
+    /// Where the file system needs a name. The image store removes such a file once nobody has its lock.
     name: Option<TempPath>,
 }
 
 impl Unfinished {
-    /// The store's lock must be held.
+    /// In the image store, its lock must be held for this and for [`Unfinished::named`].
     pub fn new(folder: &Path) -> io::Result<Self> {
         match File::options().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
@@ -29,7 +29,7 @@ impl Unfinished {
         }
     }
 
-    /// Gives it a temporary name in `folder`. The store's lock must be held.
+    /// Gives it a temporary name in `folder`.
     pub fn named(self, folder: &Path) -> io::Result<NamedTempFile> {
         if let Some(name) = self.name {
             return Ok(NamedTempFile::from_parts(self.file, name));

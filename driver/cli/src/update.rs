@@ -1,0 +1,35 @@
+//! `update`.
+
+use anyhow::{Result, bail};
+use berth_client::{Changes, Client, Name, Port};
+use clap::Args;
+
+use crate::output::each;
+use crate::shape::Changeable;
+
+#[derive(Debug, Args)]
+pub struct UpdateArgs {
+    #[command(flatten)]
+    changeable: Changeable,
+    /// Stop publishing this port of the guest
+    #[arg(long, value_name = "GUEST_PORT")]
+    publish_rm: Vec<Port>,
+    /// Take a label away
+    #[arg(long, value_name = "KEY")]
+    label_rm: Vec<String>,
+    #[arg(required = true)]
+    sandboxes: Vec<Name>,
+}
+
+/// Returns the exit status.
+pub async fn run(
+    client: &Client,
+    UpdateArgs { changeable, publish_rm, label_rm, sandboxes }: UpdateArgs,
+) -> Result<u8> {
+    let unpublish = publish_rm.iter().map(|port| port.guest).collect();
+    let changes = Changes { unpublish, unlabel: label_rm, ..changeable.changes()? };
+    if changes == Changes::default() {
+        bail!("there is nothing to change; `berth update --help` lists the options");
+    }
+    each(&sandboxes, async |name| client.update(name, changes.clone()).await).await
+}

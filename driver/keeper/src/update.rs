@@ -1,0 +1,54 @@
+//! Gives a running sandbox new options: all of those that are asked for, or none.
+
+use std::sync::Arc;
+
+use berth_model::{Changes, Engine, Network, Result};
+use berth_runtime::supervisor::Supervisor;
+use berth_store::SandboxFolder;
+use tokio::sync::{Mutex, watch};
+use tracing::info;
+
+use crate::expiry;
+use crate::guest::Guest;
+use crate::machine::Machine;
+use crate::ports::Published;
+use crate::rules::Need;
+
+pub struct Updates<M> {
+    pub guest: Guest<M>,
+    pub folder: SandboxFolder,
+    pub engine: Engine,
+    pub supervisor: Arc<Supervisor>,
+    /// Its lock also makes updates take turns.
+    pub ports: Mutex<Published>,
+    pub network: watch::Sender<Network>,
+}
+
+impl<M: Machine> Updates<M> {
+    pub async fn apply(&self, changes: &Changes) -> Result {
+        let shared = &self.guest.shared;
+        let mut ports = self.ports.lock().await;
+        shared.admit(Need::Staying).await?;
+        let host_memory = nix::sys::sysinfo::sysinfo()?.ram_total();
+        let mut bound = Vec::new();
+        let spec = self.folder.change_spec(|spec| {
+            let changed = changes.apply(spec, host_memory)?;
+            changed.options.check_expiry(self.engine)?;
+            bound = ports.bind_missing(&changed.options.ports)?;
+            Ok(changed)
+        })?;
+        info!("the sandbox's options have changed");
+
+        if let Some(name) = changes.name.clone() {
+            shared.update(|rules| rules.rename(name));
+        }
+        if changes.ttl.is_some() || changes.idle.is_some() || changes.on_expire.is_some() {
+            expiry::set(shared, spec.options.expiry, changes.ttl.is_some());
+        }
+        self.network.send_replace(spec.options.network);
+        ports.keep_only(&spec.options.ports).await;
+        ports.serve(bound, &self.guest, &self.supervisor);
+        shared.journal(|journal| journal.change_status(|status| status.ports = ports.list()));
+        Ok(())
+    }
+}

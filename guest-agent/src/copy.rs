@@ -1,0 +1,37 @@
+//! Turns a copy job into the helper that does it.
+
+use berth_protocol::{CopyJob, Refusal};
+
+use crate::accounts;
+use crate::children::{Command, Role};
+use crate::disk::Disk;
+use crate::helper::HELPER;
+
+pub fn command(disk: &Disk, job: CopyJob) -> Result<Command, Refusal> {
+    let stdin = job.takes_input();
+    let role = if job.freezes() { Role::Exporter } else { Role::Helper };
+    let compare = |verb: &str, left_out: Vec<String>| {
+        let views = disk.descriptors().map(|fd| fd.to_string());
+        [verb.to_owned()].into_iter().chain(views).chain(left_out).map(Into::into).collect()
+    };
+    let arguments: Vec<Vec<u8>> = match job {
+        CopyJob::Pack { source } => vec!["pack".into(), source],
+        CopyJob::Unpack { destination } => vec!["unpack".into(), destination],
+        CopyJob::UnpackAs { destination, owner } => vec!["unpack".into(), destination, owner.into()],
+        CopyJob::Extract { destination, owner } => {
+            ["extract".into(), destination].into_iter().chain(owner.map(Into::into)).collect()
+        }
+        CopyJob::Layer { left_out } => compare("layer", left_out),
+        CopyJob::Diff { left_out } => compare("diff", left_out),
+    };
+    Ok(Command {
+        program: HELPER.into(),
+        argv: [vec!["berth-copy".into()], arguments].concat(),
+        env: Vec::new(),
+        workdir: "/".into(),
+        user: accounts::find_or_refuse("0")?,
+        terminal: None,
+        stdin,
+        role,
+    })
+}

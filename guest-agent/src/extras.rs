@@ -1,0 +1,44 @@
+//! What a sandbox has beyond its `Setup`, sorted by who needs it.
+
+use berth_protocol::Extra;
+
+use crate::mounts::{Mount, Source};
+use crate::spawn::Limit;
+
+#[derive(Debug, Default)]
+pub struct Extras {
+    pub mounts: Vec<Mount>,
+    pub shm_size: Option<u64>,
+    pub limits: Vec<Limit>,
+    pub read_only_root: bool,
+    pub search_domains: Vec<String>,
+    pub cpu_quota: Option<u32>,
+    pub grows_disk: bool,
+}
+
+impl From<Vec<Extra>> for Extras {
+    fn from(list: Vec<Extra>) -> Self {
+        let mut extras = Self::default();
+        let mut volumes = 0;
+        for extra in list {
+            match extra {
+                Extra::Volume { target, read_only } => {
+                    extras.mounts.push(Mount { target, read_only, source: Source::Volume(volumes) });
+                    volumes += 1;
+                }
+                Extra::Tmpfs { target, options } => {
+                    extras.mounts.push(Mount { target, read_only: false, source: Source::Tmpfs(options) });
+                }
+                Extra::ShmSize(bytes) => extras.shm_size = Some(bytes),
+                Extra::Limit { resource, soft, hard } => {
+                    extras.limits.push(Limit { resource, soft_and_hard: [soft, hard] });
+                }
+                Extra::ReadOnlyRoot => extras.read_only_root = true,
+                Extra::SearchDomain(domain) => extras.search_domains.push(domain),
+                Extra::CpuQuota(thousandths) => extras.cpu_quota = Some(thousandths),
+                Extra::GrowDisk => extras.grows_disk = true,
+            }
+        }
+        extras
+    }
+}
