@@ -100,7 +100,7 @@ fn bad_input_gets_one_line_with_the_remedy() {
         ("run --frobnicate builtin true", &["--frobnicate", "--help"]),
         ("run -p 80:x builtin true", &["80:x"]),
         ("run --allow a..b builtin true", &["a..b"]),
-        ("run -v nowhere:/x builtin true", &["nowhere"]),
+        ("run -v ./nowhere:/x builtin true", &["nowhere"]),
         ("run -u ghost builtin true", &["ghost"]),
         ("exec nobody true", &["nobody", "berth ps"]),
         ("rm s", &["running", "-f"]),

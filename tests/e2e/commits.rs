@@ -113,7 +113,7 @@ fn a_commit_takes_room_by_its_change_and_outlasts_what_it_was_made_from() {
     let (before, depth) = (home.size("home/images"), scale(3, 70));
     for number in 1..=depth {
         home.ok("create --name s app");
-        home.guest(&format!("echo {number} >>/many/7/70; busybox truncate -s 100G /hole")).ok();
+        home.guest(&format!("echo {number} >>/many/7/70; [ -e /hole ] || busybox truncate -s 100G /hole")).ok();
         home.ok("commit s app");
         home.ok("rm -f s");
         if number == 3 {
