@@ -121,11 +121,15 @@ fn what_berth_lacks_is_named_with_the_nearest_thing() {
         ("start -a s", ["no -a", "berth attach"]),
         ("build .", ["no `build`", "berth commit"]),
         ("system df", ["no `system`", "berth df"]),
+        ("run --memroy 1G builtin", ["found; a similar", "berth run --help"]),
+        ("load -i .", ["neither manifest.json", "docker save"]),
         ("run --cpus half builtin", ["--cpus", "0.5"]),
         ("run --ulimit files=3 builtin", ["files", "nofile"]),
     ] {
         home.run(line).refused(&words);
     }
+    let help = home.ok("update --help");
+    assert!(help.starts_with("Change sandboxes") && !help.contains("default"), "{help}");
     assert!(!home.run("logs --colour s").err.contains("-- --colour"));
 }
 

@@ -59,12 +59,23 @@ fn a_sandbox_removes_itself_and_leaves_word_of_it() {
 }
 
 #[test]
+fn a_run_that_its_deadline_ends_says_so() {
+    let home = Home::new();
+    for options in ["--name s --rm", "--name kept"] {
+        let ran = home.run(&format!("run {options} --ttl 1s builtin sleep 999"));
+        assert!(ran.code == 143 && ran.err.contains("because its --ttl of 1s had passed"), "{ran:?}");
+    }
+    assert_eq!(home.run("run --name s --rm --ttl 1h builtin false").err, "");
+}
+
+#[test]
 fn an_expiry_that_cannot_work_is_refused() {
     let home = Home::new();
     home.run("create --engine emulated --idle 1m --on-expire suspend builtin").refused(&["suspend", "emulated"]);
     home.run("run --ttl 1m --on-expire suspend builtin true").refused(&["suspend cannot work"]);
     home.run("create -v .:/src --ttl 1m --on-expire suspend builtin").refused(&["suspend cannot work"]);
     home.run("create --ttl soon builtin").refused(&["--ttl", "10m"]);
+    home.run("create --ttl 0 builtin").refused(&["--ttl", "none"]);
     home.run("create --ttl 9999years builtin").refused(&["ten years"]);
     home.assert_nothing_left();
 }

@@ -46,11 +46,11 @@ fn main_output_of_format_one_is_read_from_any_offset() {
 fn a_newer_format_is_refused_and_left_untouched() {
     let home = stored_home(HOME_V1);
     home.shell(
-        r#"sed -i -E 's/"version": ?1/"version":2/' home/sandboxes/s/spec.json home/images/names/*; cp -a home before"#,
+        r#"sed -i -E 's/"version": ?1/"version":9/' home/sandboxes/s/spec.json home/images/names/*; cp -a home before"#,
     )
     .ok();
     for line in ["start s", "inspect s", "rm -f s", "images", "run tiny true", "prune -a"] {
-        home.run(line).refused(&["format 2", "upgrade berth"]);
+        home.run(line).refused(&["format 9", "upgrade berth"]);
     }
     home.shell("diff -r home before").ok();
 }

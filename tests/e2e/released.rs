@@ -138,4 +138,15 @@ mod kvm {
             restorer("snapshots rm saved").run().ok();
         }
     }
+
+    #[test]
+    #[ignore = "needs the release"]
+    fn the_release_refuses_to_start_a_suspended_sandbox() {
+        let home = Home::with_sandbox("-m 128M");
+        home.guest("echo in memory >/dev/shm/file").ok();
+        home.ok("suspend s");
+        old(&home, "start s").run().refused(&["newer"]);
+        home.ok("start s");
+        assert_eq!(home.guest("cat /dev/shm/file").ok(), "in memory\n");
+    }
 }

@@ -16,6 +16,9 @@ fn a_finished_job_is_read_and_written_without_running_again() {
     assert_eq!(home.shell("berth cp s:/runs - | tar -xO; cat report; berth logs s").ok(), "ran\nran\nran\n");
     assert!(home.shell("berth cp s:/there - | tar -tv --numeric-owner").ok().contains(" 1000/1000 "));
 
+    let all = home.shell("berth cp s:/ - | tar -t").ok();
+    assert!(all.contains("out/report") && !all.contains("proc/1"), "{all}");
+
     // What would be lost is refused.
     home.run("cp there s:/scratch/").refused(&["/scratch", "berth start s"]);
     home.run("cp there s:/link/").refused(&["Read-only"]);

@@ -33,7 +33,9 @@ fn what_a_process_leaves_behind_is_shown_and_can_be_ended() {
     home.ok("exec -u user --id job s sh -c 'setsid sh -c \"sleep 777 & sleep 888\" >/dev/null 2>&1 &'");
     home.lists("top s", json!({ "command": "sleep 777", "process": "job", "is_leftover": true, "user": "user" }));
     assert!(home.ok("top s").contains("job (exited)"));
-    home.run("kill s/job").refused(&["already exited"]);
+    home.run("kill s/job").refused(&["already exited", "--tree"]);
+    home.run("kill s").refused(&["no process main", "berth stop"]);
+    home.run("exec --id job s true").refused(&["another command", "--replace"]);
     home.ok("kill --tree s/job");
     assert_eq!(home.json("top s").as_array().unwrap().len(), 1);
     home.ok("kill --tree s/job");

@@ -48,7 +48,9 @@ fn one_sandbox_writes_or_many_read_and_a_killed_writer_loses_nothing_synced() {
     in_parallel(2, 2, |index| _ = home.ok(&format!("create --name r{index} -v data:/data:ro builtin")));
     assert_eq!(home.ok("exec r0 cat /data/file") + &home.ok("exec r1 cat /data/file"), seq(1000).repeat(2));
     assert_ne!(home.run("exec r0 sh -c 'mount -o remount,rw /data; echo >/data/file'").code, 0);
+    let before = home.json("inspect s");
     home.run("start s").refused(&["read by sandbox r0"]);
+    assert_eq!(home.json("inspect s"), before);
     home.ok("rm -f r0 r1");
     home.ok("start s");
     assert_eq!(home.guest("cat /data/file").ok(), seq(1000));

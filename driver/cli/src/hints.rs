@@ -1,4 +1,6 @@
-//! What to use in place of a command or a flag of Docker's that berth lacks.
+//! What to use in place of a command or a flag of Docker's that berth lacks, or of one that has failed.
+
+use berth_client::{Code, Error, Refusal};
 
 /// Each with the spellings that it is for.
 #[rustfmt::skip]
@@ -71,7 +73,7 @@ const FLAGS: &[(&[&str], &[&str], &str)] = &[
     (&["update"], &["--restart"], "nothing restarts a sandbox by itself; run `berth start` from a systemd unit"),
     (&["prune"], &["--volumes"], "use `berth volume prune`"),
     (&["prune"], &["--filter"], "use `berth rm --filter`"),
-    (&["volume"], &["-d", "--driver", "-o", "--opt", "--label", "--filter"], "a volume has only a name and a --size"),
+    (&["volume"], &["-d", "--driver", "-o", "--opt", "--label", "-f", "--filter"], "a volume has only a name and a --size, and `volume ls` shows who uses each"),
 ];
 
 const NEW: &[&str] = &["run", "create"];
@@ -87,4 +89,16 @@ pub fn for_flag(command: &str, flag: &str) -> Option<String> {
     let (.., hint) =
         FLAGS.iter().find(|(commands, spellings, _)| commands.contains(&command) && spellings.contains(&flag))?;
     Some(format!("`berth {command}` has no {flag}; {hint}"))
+}
+
+/// A remedy that only the command line has.
+pub fn for_error(error: &Error) -> Option<&'static str> {
+    match error {
+        Error::Refused(Refusal::NoSuchProcess(id)) if id.is_main() => {
+            Some("only `run` makes a main one, so write SANDBOX/ID, or use `berth stop`")
+        }
+        Error::Refused(Refusal::IdTaken(_)) => Some("with --replace, this one takes its place"),
+        _ if error.code() == Code::ProcessEnded => Some("`berth kill --tree` ends what it has left behind"),
+        _ => None,
+    }
 }

@@ -308,7 +308,7 @@ pub fn images(client: &Client, style: &Style) -> Result<()> {
     };
     let aliases = |image: &Value| {
         let name = word(&image["name"]);
-        let (repository, tag) = name.rsplit_once(':').unwrap_or((&name, ""));
+        let (repository, tag) = name.rsplit_once(':').unwrap_or((&name, "<none>"));
         json!({ "Repository": repository, "Tag": tag, "Size": size(image), "CreatedAt": image["stored_at"] })
     };
     style.print(&images, ["NAME", "ID", "SIZE", "STORED"], row, aliases)

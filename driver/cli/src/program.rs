@@ -45,8 +45,17 @@ impl OwnCommand {
             show_warnings()?;
             let client =
                 client.with_settings(Settings { program: std::env::current_exe()?, ..client.settings().clone() });
-            commands::run(&client, self.command, self.tree).await.map_err(|error| with_expiry(&client, error))
+            commands::run(&client, self.command, self.tree)
+                .await
+                .map_err(|error| with_hint(with_expiry(&client, error)))
         })
+    }
+}
+
+fn with_hint(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref().and_then(hints::for_error) {
+        Some(hint) => anyhow::anyhow!("{error:#}; {hint}"),
+        None => error,
     }
 }
 
@@ -105,8 +114,11 @@ fn explain(mut error: clap::Error, command: &str) -> ExitCode {
     let text = error.to_string();
     let lines = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
     // The first word is "error:".
-    let cause: Vec<_> = lines.flat_map(str::split_whitespace).skip(1).collect();
-    notice(format_args!("{}; see `berth --help`", cause.join(" ")));
+    let cause = lines.flat_map(str::split_whitespace).skip(1).collect::<Vec<_>>().join(" ").replace(" tip:", ";");
+    match Cli::command().find_subcommand(command) {
+        Some(_) => notice(format_args!("{cause}; see `berth {command} --help`")),
+        None => notice(format_args!("{cause}; see `berth --help`")),
+    }
     ExitCode::from(FAILED)
 }
 

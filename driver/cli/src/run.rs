@@ -3,7 +3,8 @@
 use anyhow::{Result, bail};
 use berth_client::image::{Config, Image, Source};
 use berth_client::{
-    Client, Exec, Name, OnDisconnect, Options, ProcessId, ProcessSpec, ProcessState, Sandbox, kernel, resolve_engine,
+    Client, Error, Exec, Name, OnDisconnect, Options, ProcessId, ProcessSpec, ProcessState, Sandbox, Status, kernel,
+    resolve_engine,
 };
 
 use crate::attach::{self, Role};
@@ -68,6 +69,8 @@ pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
         return Ok(0);
     }
     let default = if auto_remove { OnDisconnect::Kill } else { OnDisconnect::Keep };
+    let has_deadline = options.expiry.ttl.is_some();
+    let earlier_expiry = options.name.as_ref().map(|name| client.home().expiry_of(name)).transpose()?.flatten();
     let (sandbox, process) = client.run(&image, options, attachment.on_disconnect.unwrap_or(default)).await?;
     let signals = Signals::catch(sandbox.name())?;
     let status =
@@ -77,8 +80,27 @@ pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
         let sandbox = if auto_remove { sandbox } else { sandbox.after_rename()? };
         sandbox.ended().await?;
         sandbox.check_stopped_cleanly()?;
+        if (has_deadline || status != Some(0))
+            && let Err(error) = tell_of_deadline(client, sandbox.name(), earlier_expiry).await
+        {
+            notice(format_args!("cannot tell why the sandbox has stopped: {error}"));
+        }
     }
     Ok(status.unwrap_or(0))
+}
+
+/// A process that its sandbox's deadline has ended shows only a signal. `earlier` is the word that an older sandbox of
+/// that name has left.
+async fn tell_of_deadline(client: &Client, name: &Name, earlier: Option<String>) -> Result<()> {
+    let why = match client.info(name).await {
+        Ok(info) => info.reason.map(|reason| format!("because {reason}")),
+        Err(Error::NoSuchSandbox(_)) => client.home().expiry_of(name)?.filter(|word| Some(word) != earlier.as_ref()),
+        Err(error) => return Err(error.into()),
+    };
+    if let Some(why) = why.filter(|why| why.ends_with(Status::TOO_LATE)) {
+        notice(format_args!("sandbox {name} has stopped {why}"));
+    }
+    Ok(())
 }
 
 pub async fn exec(client: &Client, ExecArgs { id, replace, attachment, context, words }: ExecArgs) -> Result<u8> {

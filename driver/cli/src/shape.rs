@@ -50,13 +50,13 @@ impl Context {
     }
 }
 
-/// The options that `update` has too.
+// The options that `update` has too. A doc comment here would become the first line of its help.
 #[derive(Debug, Args)]
 pub struct Changeable {
     /// CPUs, up to 32; a fraction limits what the processes use [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<Cpus>,
-    /// [default: 512M]
+    /// The guest's memory [default: 512M]
     #[arg(short, long, value_name = "SIZE", value_parser = text::size)]
     memory: Option<u64>,
     /// The size of the writable disk [default: 4G]
@@ -93,9 +93,9 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write a time such as 30s or 5m")
 }
 
-/// Zero for none.
+/// Zero for none. A written zero is refused, since a budget that has run out must not lift the limit.
 fn limit(text: &str) -> Result<Duration, &'static str> {
-    if text == "0" || text.eq_ignore_ascii_case("none") {
+    if text.eq_ignore_ascii_case("none") {
         return Ok(Duration::ZERO);
     }
     duration(text).map_err(|_| "write a time such as 30s, 10m or 1h, or none")

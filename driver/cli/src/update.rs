@@ -2,12 +2,13 @@
 
 use anyhow::{Result, bail};
 use berth_client::{Changes, Client, Name, Port};
-use clap::Args;
+use clap::{Arg, Args};
 
 use crate::output::each;
 use crate::shape::Changeable;
 
 #[derive(Debug, Args)]
+#[command(mut_args = without_default)]
 pub struct UpdateArgs {
     #[command(flatten)]
     changeable: Changeable,
@@ -19,6 +20,15 @@ pub struct UpdateArgs {
     label_rm: Vec<String>,
     #[arg(required = true)]
     sandboxes: Vec<Name>,
+}
+
+/// The defaults are those of a new sandbox. What an update does not name stays as it is.
+fn without_default(option: Arg) -> Arg {
+    let help = option.get_help().map(ToString::to_string).unwrap_or_default();
+    match help.split_once(" [default:") {
+        Some((meaning, _)) => option.help(meaning.to_owned()),
+        None => option,
+    }
 }
 
 /// Returns the exit status.

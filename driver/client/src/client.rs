@@ -222,6 +222,7 @@ impl Client {
         if folder.is_suspended() {
             return self.wake_locked(folder, lock, &spec).await;
         }
+        self.check_volumes_are_free(&folder, &spec)?;
         if spec.next_shape.is_some() {
             folder.change_spec(|spec| Ok(spec.at_next_boot()))?;
             spec = folder.spec()?;

@@ -48,7 +48,7 @@ impl Client {
         let folder = self.home().sandbox(name);
         let spec = folder.spec()?;
         let mut configuration = self.configuration_of(&spec)?;
-        instructions.iter().try_for_each(|line| configuration.change(line))?;
+        configuration.change(instructions)?;
         let job = CopyJob::Layer { left_out: spec.options.injected() };
         let (store, image) = (self.images(), image.clone());
         let import = move |layer| {

@@ -1,6 +1,7 @@
 //! Makes, lists and removes named volumes.
 
 use berth_model::{Code, Error, Name, Result, Spec};
+use berth_store::SandboxFolder;
 use berth_store::files::{self, Wait};
 use serde::Serialize;
 use tracing::warn;
@@ -64,6 +65,15 @@ impl Client {
                     DEFAULT_VOLUME_SIZE >> 30
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// The keeper has the last word, but a start that it refuses counts as a crash.
+    pub(crate) fn check_volumes_are_free(&self, folder: &SandboxFolder, spec: &Spec) -> Result {
+        for mount in &spec.options.named_volumes {
+            let _one_at_a_time = self.home().volumes().open(&mount.name)?.lock()?;
+            self.home().try_attach(folder, mount)?;
         }
         Ok(())
     }

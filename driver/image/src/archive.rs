@@ -128,6 +128,11 @@ impl Archive {
             };
             return Ok(parse::<Vec<Saved>>(&bytes)?.into_iter().map(image).collect());
         }
+        if self.member("index.json").is_err() {
+            let remedy =
+                "use an archive of `docker save`; unpack one of plain files with `berth cp - S:/`, and commit that";
+            return Err(malformed(format!("it has neither manifest.json nor index.json; {remedy}")));
+        }
         // Entries of one name are one image's platforms.
         let mut groups: Vec<(Vec<String>, Vec<_>)> = Vec::new();
         for entry in

@@ -30,8 +30,19 @@ pub struct Configuration {
 }
 
 impl Configuration {
-    /// Obeys one line of a Dockerfile. Variables in it are not expanded.
-    pub fn change(&mut self, line: &str) -> Result {
+    /// Obeys lines of a Dockerfile. Variables in them are not expanded.
+    pub fn change(&mut self, lines: &[impl AsRef<str>]) -> Result {
+        // As there, a new entrypoint does away with a command that was inherited.
+        let (entrypoint, command) = (self.config.entrypoint.take(), self.config.cmd.take());
+        lines.iter().try_for_each(|line| self.obey(line.as_ref()))?;
+        if self.config.entrypoint.is_none() {
+            self.config.entrypoint = entrypoint;
+            self.config.cmd = self.config.cmd.take().or(command);
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, line: &str) -> Result {
         let (instruction, argument) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
         let argument = argument.trim();
         let bad = |why: &str| Error::invalid(format!("cannot apply {line:?}: {why}"));
@@ -112,8 +123,9 @@ mod tests {
 
     fn changed(lines: &[&str]) -> Value {
         let mut configuration: Configuration =
-            serde_json::from_value(json!({ "Env": ["A=0"], "WorkingDir": "/a", "Labels": null })).unwrap();
-        lines.iter().for_each(|line| configuration.change(line).unwrap());
+            serde_json::from_value(json!({ "Env": ["A=0"], "Cmd": ["old"], "WorkingDir": "/a", "Labels": null }))
+                .unwrap();
+        configuration.change(lines).unwrap();
         serde_json::to_value(configuration).unwrap()
     }
 
@@ -122,6 +134,9 @@ mod tests {
         assert_eq!(changed(&["env A=1 B='x y'", "ENV C d e"])["Env"], json!(["A=1", "B=x y", "C=d e"]));
         assert_eq!(changed(&[r#"CMD ["a", "b c"]"#])["Cmd"], json!(["a", "b c"]));
         assert_eq!(changed(&["ENTRYPOINT a b"])["Entrypoint"], json!(["/bin/sh", "-c", "a b"]));
+        assert_eq!(changed(&["ENTRYPOINT a"])["Cmd"], json!(null));
+        assert_eq!(changed(&[r#"CMD ["new"]"#, "ENTRYPOINT a"])["Cmd"], json!(["new"]));
+        assert_eq!(changed(&["USER a"])["Cmd"], json!(["old"]));
         assert_eq!(changed(&["WORKDIR b"])["WorkingDir"], "/a/b");
         assert_eq!(changed(&["EXPOSE 80 53/UDP"])["ExposedPorts"], json!({ "80/tcp": {}, "53/udp": {} }));
         assert_eq!(changed(&["LABEL a=b"])["Labels"], json!({ "a": "b" }));
@@ -130,7 +145,7 @@ mod tests {
     #[test]
     fn what_is_no_instruction_is_refused() {
         for line in ["RUN make", "ENV", "ENV A", "ENV A='b", "EXPOSE http", "STOPSIGNAL NONE", ""] {
-            assert!(Configuration::default().change(line).is_err(), "{line}");
+            assert!(Configuration::default().change(&[line]).is_err(), "{line}");
         }
     }
 }

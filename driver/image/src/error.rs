@@ -35,7 +35,9 @@ pub enum Error {
     TooLarge(u64),
     #[error("the image has more than {} entries, or too much metadata", MAX_ENTRIES)]
     TooManyEntries,
-    #[error("image {0} is used by a sandbox or a snapshot; remove those first")]
+    #[error(
+        "image {0} is used by a sandbox or a snapshot; remove those first; `berth ps --filter ancestor={0} -a` lists the sandboxes"
+    )]
     InUse(String),
     #[error("the import was cancelled")]
     Cancelled,

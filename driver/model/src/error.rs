@@ -143,5 +143,9 @@ impl From<Error> for Refusal {
 
 /// Names the file in an I/O error: `File::open(&path).map_err(at(&path))`.
 pub fn at<E: Into<io::Error>>(path: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
-    move |error| Error::File { path: path.as_ref().into(), error: error.into() }
+    move |error| {
+        // A keeper works in its sandbox's folder, and whoever reads the error does not.
+        let whole = std::path::absolute(&path).ok().filter(|_| path.as_ref().starts_with("."));
+        Error::File { path: whole.unwrap_or_else(|| path.as_ref().into()), error: error.into() }
+    }
 }

@@ -59,6 +59,8 @@ impl Status {
     pub const KEEPER_DIED: &str = "the keeper died";
     /// How the reason ends for a stop that has failed. A keeper of protocol 1 calls that sandbox stopped.
     pub const NOT_FLUSHED: &str = "so its disk was not flushed";
+    /// How the reason ends for a sandbox that has reached its deadline.
+    pub const TOO_LATE: &str = "had passed";
     /// The reason, or its end, for a sandbox that waits for room.
     pub const HELD: &str = "the host's disk is full, so the sandbox's writes wait; make room under BERTH_HOME";
 

@@ -1,10 +1,12 @@
 //! The top of berth's home.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use berth_model::{Code, Error, Name, Result, at};
+use berth_model::{Code, Error, Name, NamedVolume, Result, at};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 
+use crate::files::Wait;
 use crate::image_disk::ImageDisk;
 use crate::sandbox::SandboxFolder;
 use crate::snapshots::Snapshots;
@@ -74,6 +76,24 @@ impl Home {
             }
         }
         Ok(mounters)
+    }
+
+    /// Opens a volume's disk for the sandbox in `own`, unless another holds it. The volume's lock must be held.
+    ///
+    /// `None` if a machine has it whose keeper has died. That machine follows at once.
+    pub fn try_attach(&self, own: &SandboxFolder, mount: &NamedVolume) -> Result<Option<File>> {
+        let NamedVolume { name, read_only, .. } = mount;
+        let free = match self.volumes().open(name)?.attach(*read_only, Wait::No) {
+            Err(error) if files::is_busy(&error) => None,
+            file => Some(file?),
+        };
+        let others = self.mounters(name)?.into_iter().filter(|other| other.folder.path() != own.path());
+        for other in others.filter(|other| !(*read_only && other.read_only)) {
+            if other.folder.is_suspended() || (free.is_none() && other.folder.keeper_pid()?.is_some()) {
+                return Err(other.holds(name));
+            }
+        }
+        Ok(free)
     }
 
     /// The files that sandboxes and snapshots have below the newest of their image.

@@ -33,6 +33,20 @@ pub struct Mounter {
     pub read_only: bool,
 }
 
+impl Mounter {
+    /// The error for another that wants the volume.
+    pub(crate) fn holds(&self, volume: &Name) -> Error {
+        let holder = self.folder.name();
+        let use_of_it = if self.read_only { "read" } else { "written" };
+        let state = if self.folder.is_suspended() { ", which is suspended" } else { "" };
+        let remedy = format!("run `berth stop {holder}` first, or mount it with :ro in both");
+        Error::new(
+            Code::VolumeInUse,
+            format!("volume {volume} is being {use_of_it} by sandbox {holder}{state}; {remedy}"),
+        )
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Volumes(PathBuf);
 

@@ -47,7 +47,9 @@ impl Timers {
         }
         let why = match (self.expiry.ttl.zip(self.deadline), self.expiry.idle) {
             _ if now < self.not_before => return None,
-            (Some((ttl, deadline)), _) if now >= deadline => format!("its --ttl of {} had passed", text::duration(ttl)),
+            (Some((ttl, deadline)), _) if now >= deadline => {
+                format!("its --ttl of {} {}", text::duration(ttl), berth_model::Status::TOO_LATE)
+            }
             (_, Some(idle)) if now >= self.used_at + idle => format!("it was idle for {}", text::duration(idle)),
             _ => return None,
         };

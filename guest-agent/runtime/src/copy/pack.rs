@@ -22,7 +22,10 @@ pub fn root_name(source: &Path) -> &OsStr {
     source.file_name().filter(|_| !contents_only).unwrap_or(OsStr::new("."))
 }
 
-/// Writes the tree at `source` to `sink`. Sockets and devices inside it are left out.
+/// The kernel makes up what is in these, and some of it cannot be read or has no end.
+const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/sys"];
+
+/// Writes the tree at `source` to `sink`. Sockets, devices and what is in [`KERNEL_FOLDERS`] inside it are left out.
 pub fn pack(source: &Path, mut sink: impl Write) -> Result<(), CopyError> {
     // Dropping a builder ends its archive, which would make a failed copy look whole.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(&mut sink));
@@ -54,6 +57,9 @@ pub fn pack(source: &Path, mut sink: impl Write) -> Result<(), CopyError> {
         } else if kind.is_dir() {
             header.set_entry_type(EntryType::Directory);
             archive.append_data(&mut header, &name, io::empty())?;
+            if path != source && KERNEL_FOLDERS.iter().any(|folder| path == Path::new(folder)) {
+                continue;
+            }
             for entry in fs::read_dir(&path).map_err(at(&path))? {
                 let entry = entry.map_err(at(&path))?;
                 pending.push((entry.path(), name.join(entry.file_name())));
