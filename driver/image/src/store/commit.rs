@@ -7,7 +7,7 @@ use std::path::Path;
 
 use berth_store::{AtomicWrite, ImageDisk, Unfinished};
 
-use super::{Image, RecordFile, Store, disk_is_whole};
+use super::{Base, Image, RecordFile, Store, disk_is_whole};
 use crate::configuration::Configuration;
 use crate::digest::Digest;
 use crate::erofs::Reader;
@@ -20,14 +20,6 @@ use crate::tree::Tree;
 
 /// A disk with this many files is written anew as one. Docker loads no more than about twice as many layers.
 const MAX_FILES: usize = 64;
-
-/// The image that a sandbox was made from.
-#[derive(Debug, Clone, Copy)]
-pub struct Base<'a> {
-    pub disk: &'a Path,
-    /// What names that disk.
-    pub digest: &'a str,
-}
 
 impl Store {
     /// Stores `layer`, which is an uncompressed tar stream, on top of `base`. It takes time and room by the layer.

@@ -18,7 +18,6 @@ use berth_store::{AtomicWrite, Home, ImageDisk, files};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-pub use self::commit::Base;
 use crate::configuration::{Config, Configuration};
 use crate::digest::Digest;
 use crate::erofs::Reader;
@@ -46,6 +45,14 @@ pub struct Record {
     pub config: Config,
     /// The image's `/etc/passwd` and `/etc/group`, so that the host can tell a user's number before the boot.
     pub accounts: [String; 2],
+}
+
+/// The image that a sandbox was made from.
+#[derive(Debug, Clone, Copy)]
+pub struct Base<'a> {
+    pub disk: &'a Path,
+    /// What names that disk.
+    pub digest: &'a str,
 }
 
 #[derive(Debug, Clone)]
