@@ -9,6 +9,7 @@ use berth_model::{LogLevel, NamedVolume, OnDisconnect, OnExpire, Tmpfs};
 use crate::error::Result;
 use crate::process::Process;
 use crate::released::name::Name;
+use crate::released::network::Rule;
 use crate::released::options::Options;
 use crate::sandbox::Sandbox;
 
@@ -25,7 +26,7 @@ pub struct SandboxBuilder {
 
 impl SandboxBuilder {
     pub(crate) fn new(client: berth_client::Client, options: Options) -> Self {
-        Self { client, options: options.into() }
+        Self { options: options.over(client.options()), client }
     }
 
     /// How much its keeper logs at every start, whatever the setting is then.
@@ -89,6 +90,18 @@ impl SandboxBuilder {
     /// `NAME=SOFT[:HARD]`, such as `nofile=1024:4096`.
     pub fn ulimit(mut self, limit: &str) -> Result<Self> {
         self.options.limits.push(limit.parse()?);
+        Ok(self)
+    }
+
+    /// It wins over all that [`Options::network`] allows.
+    pub fn deny(mut self, rule: Rule) -> Self {
+        self.options.deny.push(rule.0);
+        self
+    }
+
+    /// A URL such as `http://USER:PASSWORD@HOST:PORT`, or `none`. It spares what this process has in `NO_PROXY`.
+    pub fn proxy(mut self, url: &str) -> Result<Self> {
+        self.options.proxy = berth_client::user_input::proxy(url)?;
         Ok(self)
     }
 

@@ -21,6 +21,6 @@ pub mod dns {
 
     /// Answers one request. The answer to a `datagram` is cut to the size that the request announces.
     pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolvers: &[SocketAddr]) -> Resolution {
-        berth_keeper::egress::dns::resolve(request, datagram, &network.to_model(), resolvers).await
+        berth_keeper::egress::dns::resolve(request, datagram, &network.to_model().into(), resolvers, |_| None).await
     }
 }

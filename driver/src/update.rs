@@ -6,7 +6,7 @@ use berth_model::{Changes, OnExpire};
 
 use crate::error::Result;
 use crate::released::name::Name;
-use crate::released::network::{Network, Port};
+use crate::released::network::{Network, Port, Rule};
 
 /// Made by [`Berth::update`](crate::Berth::update). It may gain methods.
 #[derive(Debug, Clone)]
@@ -42,6 +42,12 @@ impl Update {
     /// Connections that it does not allow are closed.
     pub fn network(mut self, network: Network) -> Self {
         self.changes.network = Some(network.to_model());
+        self
+    }
+
+    /// These take the place of all earlier denials.
+    pub fn deny(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
+        self.changes.deny = Some(rules.into_iter().map(|rule| rule.0).collect());
         self
     }
 

@@ -24,6 +24,7 @@ mod network;
 mod output;
 mod ports;
 mod processes;
+mod proxies;
 mod registries;
 mod released;
 mod sessions;

@@ -22,7 +22,9 @@ fn answer(request: &[u8], datagram: bool, asked: &mpsc::Sender<String>) -> Vec<u
     response.add_query(query.clone());
     response.metadata.truncation = datagram && count > 1;
     let record = |last| {
-        Record::from_rdata(query.name().clone(), 60, RData::A(std::net::Ipv4Addr::new(93, 184, 216, last).into()))
+        let is_private = query.name().to_ascii().starts_with("private.");
+        let address = std::net::Ipv4Addr::from(if is_private { [10, 7, 7, last] } else { [93, 184, 216, last] });
+        Record::from_rdata(query.name().clone(), 60, RData::A(address.into()))
     };
     response
         .answers
@@ -30,7 +32,16 @@ fn answer(request: &[u8], datagram: bool, asked: &mpsc::Sender<String>) -> Vec<u
     response.to_vec().unwrap()
 }
 
-/// Gives every name the address 93.184.216.1, and reports the names that it was asked.
+fn serve_datagrams(socket: UdpSocket, asked: mpsc::Sender<String>) {
+    std::thread::spawn(move || {
+        let mut buffer = [0; 1500];
+        while let Ok((len, peer)) = socket.recv_from(&mut buffer) {
+            socket.send_to(&answer(&buffer[..len], true, &asked), peer).unwrap();
+        }
+    });
+}
+
+/// Gives a name the address 93.184.216.1, or 10.7.7.1 if it begins with `private.`, and reports the names that it was asked.
 pub fn resolvers() -> mpsc::Receiver<String> {
     let (silent, udp, tcp) = (
         UdpSocket::bind("127.0.0.2:53").unwrap(),
@@ -39,13 +50,9 @@ pub fn resolvers() -> mpsc::Receiver<String> {
     );
     let (asked, names) = mpsc::channel();
     let by_stream = asked.clone();
+    serve_datagrams(udp, asked);
     std::thread::spawn(move || {
-        let (_silent, mut buffer) = (silent, [0; 1500]);
-        while let Ok((len, peer)) = udp.recv_from(&mut buffer) {
-            udp.send_to(&answer(&buffer[..len], true, &asked), peer).unwrap();
-        }
-    });
-    std::thread::spawn(move || {
+        let _silent = silent;
         for mut stream in tcp.incoming().flatten() {
             let mut buffer = [0; 1500];
             let len = stream.read(&mut buffer).unwrap();
@@ -57,7 +64,7 @@ pub fn resolvers() -> mpsc::Receiver<String> {
 }
 
 /// Tells each caller which address it has reached.
-fn greeter(port: u16) {
+pub fn greeter(port: u16) {
     let listener = TcpListener::bind(("::", port)).unwrap();
     std::thread::spawn(move || {
         listener
@@ -97,6 +104,61 @@ fn a_list_allows_only_what_it_names() {
     assert!(names.try_iter().all(|name| name == "a.good.test."));
     home.lists("channels -a s", json!({ "name": "evil.test", "reason": "denied", "rule": "not listed" }));
     home.lists("channels -a s", json!({ "target": "93.184.216.9:80", "reason": "denied", "closed_by": "host" }));
+}
+
+#[test]
+fn public_goes_beside_private_rules_and_a_denial_wins() {
+    let (home, names) = networked("--allow public --allow 10.7.7.0/24:80 --deny 10.7.7.2 --deny *.bad.test");
+    home.shell("ip route add local 10.7.7.0/24 dev lo").ok();
+    assert_eq!(home.guest("nc site.test 80; nc private.test 80").ok(), "93.184.216.1\n10.7.7.1\n");
+    assert!(home.guest("nc 10.7.7.2 80").err.contains("refused"));
+    assert!(home.guest("nc a.bad.test 80").err.contains("bad address"));
+    assert!(names.try_iter().all(|name| !name.contains("bad")));
+    home.lists("channels -a s", json!({ "target": "10.7.7.2:80", "reason": "denied", "rule": "--deny 10.7.7.2/32" }));
+    home.lists("channels -a s", json!({ "name": "a.bad.test", "reason": "denied", "rule": "--deny *.bad.test" }));
+
+    let _silent = TcpListener::bind("0.0.0.0:81").unwrap();
+    let open = home.berth("exec s nc site.test 81 -e cat").start();
+    home.lists("channels s", json!({ "kind": "egress", "state": "open" }));
+    home.ok("update --deny site.test:81 s");
+    assert_ne!(open.finish().code, 0);
+    assert_eq!(home.guest("nc site.test 80; nc 10.7.7.2 80").ok(), "93.184.216.1\n10.7.7.2\n");
+    home.ok("update --net public s");
+    assert_eq!(home.json("inspect s")["deny"], json!(["site.test:81"]));
+    home.ok("update --deny none s");
+    assert_eq!(home.json("inspect s")["deny"], json!([]));
+    home.run("update --deny public s").refused(&["--net none"]);
+    home.run("update --allow public:443 s").refused(&["takes no port"]);
+}
+
+#[test]
+fn a_peer_that_has_vanished_is_noticed() {
+    let (home, _names) = networked("--net public");
+    let listener = TcpListener::bind("0.0.0.0:81").unwrap();
+    let program = home.berth("exec s nc 93.184.216.1 81 -e cat").start();
+    let (peer, _) = listener.accept().unwrap();
+    home.lists("channels s", json!({ "kind": "egress", "state": "open" }));
+    // In repair mode, a socket closes without a packet.
+    nix::sys::socket::setsockopt(&peer, nix::sys::socket::sockopt::TcpRepair, &1).unwrap();
+    drop(peer);
+    assert!(program.finish().err.contains("reset"));
+}
+
+#[test]
+fn search_domains_and_a_link_local_resolver_come_from_the_host() {
+    let home = Home::new();
+    private_network(&home);
+    home.shell("ip address add fe80::53/64 dev lo nodad").ok();
+    let (resolver, (asked, names)) = (UdpSocket::bind("[fe80::53%1]:53").unwrap(), mpsc::channel());
+    serve_datagrams(resolver, asked);
+    greeter(80);
+    home.write("resolv.conf", "search corp.test\nnameserver fe80::53%lo\n");
+    let script = "mount --bind resolv.conf /etc/resolv.conf; berth create --name s --net public builtin
+        berth run --dns-search . builtin cat /etc/resolv.conf";
+    let other = home.shell(&format!("unshare -m sh -ec '{script}'")).ok();
+    assert!(other.contains("nameserver") && !other.contains("search"), "{other}");
+    assert_eq!(home.guest("nc wiki 80").ok(), "93.184.216.1\n");
+    assert_eq!(names.recv().unwrap(), "wiki.corp.test.");
 }
 
 #[test]

@@ -68,9 +68,12 @@ pub struct Changeable {
     /// What the guest can reach [default: public]
     #[arg(long, alias = "network", value_name = "none|public")]
     net: Option<Network>,
-    /// Reach only these: a name, *.name, an address or a CIDR range
+    /// Reach only these: a name, *.name, an address, a CIDR range, or `public` for every public address
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Rule>,
+    /// Never reach these, whatever is allowed
+    #[arg(long, value_name = "HOST[:PORT]|none")]
+    deny: Vec<Rule>,
     /// Attach a label
     #[arg(short, long, value_name = "K=V")]
     label: Vec<String>,
@@ -101,6 +104,23 @@ fn limit(text: &str) -> Result<Duration, &'static str> {
     duration(text).map_err(|_| "write a time such as 30s, 10m or 1h, or none")
 }
 
+/// Removes each rule that is this word, and tells whether there was one.
+fn take_word(rules: &mut Vec<Rule>, word: &str) -> Result<bool> {
+    if rules.iter().any(|rule| rule.to_string().starts_with(&format!("{word}:"))) {
+        bail!("`{word}` takes no port; close ports with a rule such as --deny 0.0.0.0/0:25");
+    }
+    Ok(rules.extract_if(.., |rule| rule.to_string() == word).count() > 0)
+}
+
+/// `None` if there is no `--deny`.
+fn denials(mut rules: Vec<Rule>) -> Result<Option<Vec<Rule>>> {
+    if take_word(&mut rules, "public")? {
+        bail!("--deny public cannot be; use --net none, or list with --allow all that is to be reached");
+    }
+    let lifts_all = take_word(&mut rules, "none")?;
+    Ok((lifts_all || !rules.is_empty()).then_some(rules))
+}
+
 impl Changeable {
     pub fn changes(self) -> Result<Changes> {
         let network = match (self.net, self.allow) {
@@ -108,7 +128,7 @@ impl Changeable {
             (Some(Network { public: false, .. }), _) => {
                 bail!("--net none reaches nothing, so it cannot go with --allow; drop one of them")
             }
-            (_, allow) => Some(Network::only(allow)),
+            (_, mut allow) => Some(Network { public: take_word(&mut allow, "public")?, allow }),
         };
         let label = |text: &String| {
             text.split_once('=').map_or((text.clone(), String::new()), |(key, value)| (key.into(), value.into()))
@@ -118,6 +138,7 @@ impl Changeable {
             idle: self.idle,
             on_expire: self.on_expire,
             network,
+            deny: denials(self.deny)?,
             publish: self.publish,
             labels: self.label.iter().map(label).collect(),
             cpus: self.cpus,
@@ -169,9 +190,12 @@ pub struct Shape {
     /// Look the guest's names up at this server [default: the host's]
     #[arg(long, value_name = "ADDRESS")]
     dns: Vec<IpAddr>,
-    /// Try short names in this domain
+    /// Try short names in this domain, or with `.` in none [default: the host's]
     #[arg(long, value_name = "DOMAIN", value_parser = text::host_name)]
     dns_search: Vec<String>,
+    /// Dial through this HTTP or SOCKS5 proxy, except for what is in NO_PROXY
+    #[arg(long, value_name = "URL|none")]
+    proxy: Option<String>,
     /// What the main process gets on a stop [default: the image's, or TERM]
     #[arg(long, value_name = "SIGNAL", value_parser = text::signal)]
     stop_signal: Option<u8>,
@@ -243,8 +267,9 @@ impl Shape {
             limits: self.ulimit,
             read_only: self.read_only,
             dns: self.dns,
-            // To Docker, a dot is no domain.
-            dns_search: self.dns_search.into_iter().filter(|domain| domain != ".").collect(),
+            dns_search: self.dns_search,
+            deny: asked.deny.unwrap_or_default(),
+            proxy: self.proxy.map_or(Ok(defaults.proxy.clone()), |url| user_input::proxy(&url))?,
             ..defaults
         };
         options.fixtures.hosts = self.add_host;

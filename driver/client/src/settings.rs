@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use berth_image::Mirror;
-use berth_model::{Code, EngineChoice, Error, LogLevel, Network, Options, Result, Rule, text};
+use berth_model::{Code, EngineChoice, Error, LogLevel, Network, Options, Proxy, Result, Rule, text};
 
 use crate::user_input;
 
@@ -36,13 +36,14 @@ pub struct Settings {
     pub metrics: Option<SocketAddr>,
     pub log: LogLevel,
     pub registry_mirrors: Vec<Mirror>,
+    pub proxy: Option<Proxy>,
 }
 
 #[rustfmt::skip]
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 20] = [
     "home", "program", "engine", "kernel", "busybox", "cpus", "memory", "disk", "net", "resolvers", "insecure_registries",
     "max_image_size", "supervisor", "supervisor_image", "gateway_allow", "keep_running", "metrics", "log",
-    "registry_mirrors",
+    "registry_mirrors", "proxy",
 ];
 
 fn bad_setting(place: impl Display, why: impl Display) -> Error {
@@ -96,6 +97,7 @@ impl Settings {
             metrics: None,
             log: LogLevel::default(),
             registry_mirrors: Vec::new(),
+            proxy: None,
         })
     }
 
@@ -136,6 +138,7 @@ impl Settings {
             "memory" => self.memory = text::size(value)?,
             "disk" => self.disk = text::size(value)?,
             "net" => self.net = value.parse()?,
+            "proxy" => self.proxy = user_input::proxy(value)?,
             "resolvers" => {
                 self.resolvers = list(value)
                     .map(resolver)
@@ -164,6 +167,7 @@ impl Settings {
             disk: self.disk,
             network: self.net.clone(),
             engine: self.engine,
+            proxy: self.proxy.clone(),
             ..Options::default()
         }
     }

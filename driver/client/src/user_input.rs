@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use berth_model::{Code, Error, NamedVolume, Result, Tmpfs, Volume, at, text};
+use berth_model::{Code, Error, NamedVolume, Proxy, Result, Tmpfs, Volume, at, text};
 use tracing::warn;
 
 const MAX_FILE: u64 = 1 << 20;
@@ -174,4 +174,13 @@ pub fn mount(text: &str) -> Result<Mount> {
         ("volume" | "bind", None) => Err(Error::invalid("give src= a volume's name, or with type=bind a path")),
         _ => Err(Error::invalid(format!("{kind:?} is no type of mount; choose volume, bind or tmpfs"))),
     }
+}
+
+/// A URL with the exceptions that this process has in its variables, or `none`.
+pub fn proxy(url: &str) -> Result<Option<Proxy>> {
+    if url.eq_ignore_ascii_case("none") {
+        return Ok(None);
+    }
+    let exceptions = ["no_proxy", "NO_PROXY"].into_iter().flat_map(std::env::var).find(|list| !list.is_empty());
+    Ok(Some(Proxy { exceptions: exceptions.unwrap_or_default(), ..url.parse()? }))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_model::{Changes, Engine, Network, Result};
+use berth_model::{Changes, Engine, Policy, Result};
 use berth_runtime::supervisor::Supervisor;
 use berth_store::SandboxFolder;
 use tokio::sync::{Mutex, watch};
@@ -21,7 +21,7 @@ pub struct Updates<M> {
     pub supervisor: Arc<Supervisor>,
     /// Its lock also makes updates take turns.
     pub ports: Mutex<Published>,
-    pub network: watch::Sender<Network>,
+    pub policy: watch::Sender<Policy>,
 }
 
 impl<M: Machine> Updates<M> {
@@ -45,7 +45,7 @@ impl<M: Machine> Updates<M> {
         if changes.ttl.is_some() || changes.idle.is_some() || changes.on_expire.is_some() {
             expiry::set(shared, spec.options.expiry, changes.ttl.is_some());
         }
-        self.network.send_replace(spec.options.network);
+        self.policy.send_replace(spec.options.policy());
         ports.keep_only(&spec.options.ports).await;
         ports.serve(bound, &self.guest, &self.supervisor);
         shared.journal(|journal| journal.change_status(|status| status.ports = ports.list()));

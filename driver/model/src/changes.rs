@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::expiry::OnExpire;
 use crate::name::Name;
-use crate::network::Network;
+use crate::network::{Network, Rule};
 use crate::options::{Cpus, Options, Shape};
 use crate::port::Port;
 use crate::spec::{DiskKind, Spec};
@@ -27,6 +27,9 @@ pub struct Changes {
     pub idle: Option<Duration>,
     pub on_expire: Option<OnExpire>,
     pub network: Option<Network>,
+    /// They take the place of all earlier denials.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deny: Option<Vec<Rule>>,
     /// Each takes the place of any port at its host address.
     pub publish: Vec<Port>,
     /// Ports of the guest.
@@ -51,6 +54,9 @@ impl Changes {
         options.expiry.action = self.on_expire.unwrap_or(options.expiry.action);
         if let Some(network) = &self.network {
             options.network = network.clone();
+        }
+        if let Some(deny) = &self.deny {
+            options.deny = deny.clone();
         }
         self.change_ports(options)?;
         for key in &self.unlabel {

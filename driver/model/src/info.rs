@@ -12,7 +12,7 @@ use crate::expiry::OnExpire;
 use crate::ledger::{Fate, Record};
 use crate::mounts::NamedVolume;
 use crate::name::Name;
-use crate::network::Network;
+use crate::network::{Network, Rule};
 use crate::options::Shape;
 use crate::port::Port;
 use crate::spec::Spec;
@@ -51,6 +51,9 @@ pub struct SandboxInfo {
     pub cpu_limit: Option<f64>,
     /// What it will have from its next boot, if that differs.
     pub next_shape: Option<Shape>,
+    pub deny: Vec<Rule>,
+    /// Without its login.
+    pub proxy: Option<String>,
 }
 
 impl SandboxInfo {
@@ -86,6 +89,8 @@ impl SandboxInfo {
             volumes: options.volumes,
             named_volumes: options.named_volumes,
             network: options.network,
+            deny: options.deny,
+            proxy: options.proxy.map(|proxy| proxy.to_string()),
             labels: options.labels,
             protocol: status.protocol,
         }

@@ -38,7 +38,7 @@ pub use limit::Limit;
 pub use log_level::LogLevel;
 pub use mounts::{NamedVolume, Tmpfs};
 pub use name::Name;
-pub use network::{Network, Rule, Verdict};
+pub use network::{Login, Network, Policy, Proxy, ProxyKind, Rule, Verdict};
 pub use options::{Cpus, OnDisconnect, Options, Shape};
 pub use port::Port;
 pub use spec::{DiskKind, ImageDefaults, Owner, Spec};

@@ -16,7 +16,7 @@ use crate::limit::Limit;
 use crate::log_level::LogLevel;
 use crate::mounts::{self, NamedVolume, Tmpfs};
 use crate::name::Name;
-use crate::network::Network;
+use crate::network::{Network, Policy, Proxy, Rule};
 use crate::port::Port;
 use crate::volume::Volume;
 
@@ -118,7 +118,11 @@ pub struct Options {
     pub read_only: bool,
     /// The servers that the keeper asks for the guest, instead of the setting's.
     pub dns: Vec<IpAddr>,
+    /// Empty for the host's, and a lone dot for none.
     pub dns_search: Vec<String>,
+    /// Each wins over all that `network` allows.
+    pub deny: Vec<Rule>,
+    pub proxy: Option<Proxy>,
 }
 
 impl Default for Options {
@@ -156,6 +160,8 @@ impl Default for Options {
             read_only: false,
             dns: Vec::new(),
             dns_search: Vec::new(),
+            deny: Vec::new(),
+            proxy: None,
         }
     }
 }
@@ -163,6 +169,10 @@ impl Default for Options {
 impl Options {
     pub fn kept_output(&self) -> u64 {
         self.keep_output.unwrap_or(DEFAULT_KEPT_OUTPUT)
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { network: self.network.clone(), deny: self.deny.clone() }
     }
 
     pub fn shape(&self) -> Shape {

@@ -31,6 +31,8 @@ pub enum Feature {
     NextShape,
     Suspension,
     DiskOnly,
+    Denials,
+    Proxy,
     /// One that a newer berth has added.
     #[serde(other)]
     Unknown,

@@ -14,6 +14,7 @@ use super::launch::Origin;
 use super::template::Template;
 use super::upload::upload;
 use crate::agent::Agent;
+use crate::egress;
 use crate::machine::Machine;
 use crate::shared::Shared;
 
@@ -28,6 +29,7 @@ pub struct Booting<'a, M> {
     pub folder: &'a SandboxFolder,
     pub spec: &'a Spec,
     pub origin: Origin,
+    pub uses_hosts_resolvers: bool,
 }
 
 pub fn boot_failure(machine: &impl Machine, why: impl Display) -> Error {
@@ -70,7 +72,8 @@ impl<M: Machine> Booting<'_, M> {
         self.in_time(async {
             // A restored guest has its extras and its uploads already.
             let is_fresh = !matches!(self.origin, Origin::Snapshot);
-            let extras = extras(self.spec);
+            let mut extras = extras(self.spec);
+            extras.extend(self.search_domains().into_iter().map(Extra::SearchDomain));
             if is_fresh && !extras.is_empty() {
                 self.agent.ask(Question::Prepare(extras)).await?;
             }
@@ -83,6 +86,15 @@ impl<M: Machine> Booting<'_, M> {
             Ok(())
         })
         .await
+    }
+
+    fn search_domains(&self) -> Vec<String> {
+        let own = &self.spec.options.dns_search;
+        let mut domains =
+            if own.is_empty() && self.uses_hosts_resolvers { egress::search_domains() } else { own.clone() };
+        // To Docker and to systemd, a dot is no domain.
+        domains.retain(|domain| domain != ".");
+        domains
     }
 
     async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
@@ -149,7 +161,7 @@ fn extras(spec: &Spec) -> Vec<Extra> {
     extras.extend(options.shm_size.map(Extra::ShmSize));
     extras.extend(options.limits.iter().copied().map(Extra::from));
     extras.extend(options.read_only.then_some(Extra::ReadOnlyRoot));
-    extras.extend(options.dns_search.iter().cloned().map(Extra::SearchDomain));
+
     extras.extend(options.cpu_quota.map(Extra::CpuQuota));
     extras.extend((spec.disk_kind == DiskKind::Grown).then_some(Extra::GrowDisk));
     extras

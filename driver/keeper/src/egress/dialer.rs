@@ -1,19 +1,14 @@
 //! Dials and resolves for the guest, as far as its policy allows.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use berth_model::{ChannelKind, Close, CloseReason, Network, Side, Verdict};
+use berth_model::{ChannelKind, Close, CloseReason, Policy, Side};
 use berth_protocol::{MAX_PENDING_QUERIES, Order, Request};
-use berth_runtime::fd::Fd;
-use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
-use tracing::warn;
 
-use super::names::Names;
-use super::{dns, host};
+use super::connect::{Route, connect};
+use super::router::{Destination, Router};
 use crate::agent::Agent;
 use crate::guest::Guest;
 use crate::machine::Machine;
@@ -21,16 +16,13 @@ use crate::relay;
 use crate::rules::NewChannel;
 use crate::shared::OpenChannel;
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_QUERY: usize = 1500;
 
 struct Inner<M> {
     guest: Guest<M>,
     agent: Agent,
-    network: watch::Receiver<Network>,
-    /// Empty for the host's own.
-    resolvers: Vec<SocketAddr>,
-    names: Names,
+    policy: watch::Receiver<Policy>,
+    router: Router,
 }
 
 pub struct Egress<M> {
@@ -38,30 +30,29 @@ pub struct Egress<M> {
     queries: Arc<Semaphore>,
 }
 
+/// A connection that the policy has let through.
+struct Admitted {
+    channel: OpenChannel,
+    destination: Destination,
+    route: Route,
+    /// It tells of each change since the verdict.
+    policy: watch::Receiver<Policy>,
+}
+
 fn denied() -> Close {
     Close::new(CloseReason::Denied, Side::Host)
 }
 
 impl<M: Machine> Egress<M> {
-    pub fn new(
-        guest: Guest<M>,
-        agent: Agent,
-        network: watch::Receiver<Network>,
-        resolvers: Vec<SocketAddr>,
-        names: Names,
-    ) -> Self {
-        let inner = Arc::new(Inner { guest, agent, network, resolvers, names });
+    pub fn new(guest: Guest<M>, agent: Agent, policy: watch::Receiver<Policy>, router: Router) -> Self {
+        let inner = Arc::new(Inner { guest, agent, policy, router });
         Self { inner, queries: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)) }
     }
 
     /// Returns once the verdict is in. The connection is then a task of its own.
     pub async fn dial(&self, dial: u32, to: SocketAddr) {
         match self.inner.admit(to) {
-            Some((channel, address)) => {
-                let mut policy = self.inner.network.clone();
-                policy.mark_unchanged();
-                tokio::spawn(self.inner.clone().connect(channel, address, dial, to, policy));
-            }
+            Some(admitted) => _ = tokio::spawn(self.inner.clone().connect(admitted, dial)),
             None => self.inner.agent.order(Order::Reject { dial }).await,
         }
     }
@@ -83,27 +74,21 @@ impl<M: Machine> Egress<M> {
 }
 
 impl<M: Machine> Inner<M> {
-    fn decide(&self, to: SocketAddr) -> Verdict {
-        let own = host::own_addresses().unwrap_or_else(|error| {
-            warn!(%error, %to, "cannot list the host's addresses, so this counts as one of them");
-            vec![to.ip().to_canonical()]
-        });
-        self.network.borrow().decide(to, &self.names.of(to.ip()), &own)
-    }
-
     /// Completes when a new policy no longer allows the connection.
-    async fn revoked(&self, mut policy: watch::Receiver<Network>, to: SocketAddr) {
+    async fn revoked(&self, mut policy: watch::Receiver<Policy>, destination: &Destination) {
         while policy.changed().await.is_ok() {
-            if self.decide(to).dial.is_none() {
+            if self.router.decide(&policy.borrow(), destination).dial.is_none() {
                 return;
             }
         }
         std::future::pending().await
     }
 
-    /// The channel and the address to dial. If there is none, the event log has the reason.
-    fn admit(&self, to: SocketAddr) -> Option<(OpenChannel, SocketAddr)> {
-        let verdict = self.decide(to);
+    /// If it is not admitted, the event log has the reason.
+    fn admit(&self, to: SocketAddr) -> Option<Admitted> {
+        let mut policy = self.policy.clone();
+        let destination = self.router.destination(to);
+        let verdict = self.router.decide(&policy.borrow_and_update(), &destination);
         let new = NewChannel {
             name: verdict.name,
             rule: Some(verdict.rule),
@@ -113,48 +98,46 @@ impl<M: Machine> Inner<M> {
             self.guest.shared.reject_channel(new, denied());
             return None;
         };
-        Some((self.guest.shared.open_channel(new).ok()?, address))
+        let route = self.router.route(&destination, address);
+        Some(Admitted { channel: self.guest.shared.open_channel(new).ok()?, destination, route, policy })
     }
 
-    async fn connect(
-        self: Arc<Self>,
-        channel: OpenChannel,
-        address: SocketAddr,
-        dial: u32,
-        to: SocketAddr,
-        policy: watch::Receiver<Network>,
-    ) {
-        let carry = async {
-            match connect(address).await {
-                Ok(socket) => relay::serve_tcp(&self.guest, &channel, socket, Request::Egress { dial, to }).await,
-                Err(error) => channel.close(Close::new(CloseReason::Refused, Side::Host).because(error)),
-            }
-        };
-        let close = tokio::select! {
-            biased;
-            () = self.revoked(policy, to) => channel.close(denied().because("the policy has changed")),
-            close = carry => close,
-        };
+    async fn connect(self: Arc<Self>, admitted: Admitted, dial: u32) {
         // A channel that broke may never have reached the guest, which then still holds the SYN.
-        if close.reason != CloseReason::Finished {
+        if self.carry(admitted, dial).await.reason != CloseReason::Finished {
             self.agent.order(Order::Reject { dial }).await;
         }
     }
 
+    async fn carry(&self, Admitted { channel, mut destination, route, mut policy }: Admitted, dial: u32) -> Close {
+        if self.router.look_up(&mut destination).await {
+            let verdict = self.router.decide(&policy.borrow_and_update(), &destination);
+            if verdict.dial.is_none() {
+                return channel.close(denied().because(verdict.rule));
+            }
+        }
+        let relay = async {
+            let request = Request::Egress { dial, to: destination.to };
+            match connect(&route).await {
+                Ok(socket) => relay::serve_tcp(&self.guest, &channel, socket, request).await,
+                Err(error) => channel.close(Close::new(CloseReason::Refused, Side::Host).because(error)),
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.revoked(policy, &destination) => channel.close(denied().because("the policy has changed")),
+            close = relay => close,
+        }
+    }
+
     async fn answer(&self, request: &[u8], datagram: bool) -> Vec<u8> {
-        let resolvers = if self.resolvers.is_empty() { host::system_resolvers() } else { self.resolvers.clone() };
-        let network = self.network.borrow().clone();
-        let resolution = dns::resolve(request, datagram, &network, &resolvers).await;
-        self.names.remember(&resolution.name, &resolution.addresses);
+        let policy = self.policy.borrow().clone();
+        let resolution = self.router.resolve(request, datagram, &policy).await;
         if resolution.denied {
-            let rule = Some(network.default_rule().into());
+            let rule = policy.forbids_name(&resolution.name);
             let new = NewChannel { name: Some(resolution.name), rule, ..NewChannel::to(ChannelKind::Egress, "dns") };
             self.guest.shared.reject_channel(new, denied());
         }
         resolution.response
     }
-}
-
-async fn connect(address: SocketAddr) -> io::Result<Fd> {
-    Fd::from_tcp(tokio::time::timeout(DIAL_TIMEOUT, TcpStream::connect(address)).await??)
 }

@@ -7,10 +7,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use berth_model::{HOST_ALIAS, HOST_ALIAS_ADDRESS, Network};
+use berth_model::{HOST_ALIAS, HOST_ALIAS_ADDRESS, Policy};
 use berth_store::random;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{RData, Record, RecordType};
+use hickory_proto::rr::{Name, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::task::JoinSet;
@@ -21,7 +21,8 @@ const HEAD_START: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(4);
 /// The size of answer that fits any path without fragments.
 const MAX_DATAGRAM: u16 = 1232;
-const ALIAS_TTL: u32 = 60;
+/// Of the answers that the keeper makes up.
+const OWN_TTL: u32 = 60;
 
 #[derive(Debug, Default)]
 pub struct Resolution {
@@ -33,15 +34,26 @@ pub struct Resolution {
 }
 
 /// Answers one request from a guest. The answer to a `datagram` is cut to the size that the request announces.
-pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolvers: &[SocketAddr]) -> Resolution {
+///
+/// A name for which `stand_in` gives an address has that one alone.
+pub async fn resolve(
+    request: &[u8],
+    datagram: bool,
+    policy: &Policy,
+    resolvers: &[SocketAddr],
+    stand_in: impl Fn(&str) -> Option<Ipv4Addr>,
+) -> Resolution {
     let Ok(request) = Message::from_vec(request) else { return Resolution::default() };
     let ([query], OpCode::Query) = (&request.queries[..], request.metadata.op_code) else {
         return Resolution::default();
     };
     let name = query.name().to_lowercase().to_ascii().trim_end_matches('.').to_owned();
-    // A dot inside a label must not pass for the border of an allowed domain.
-    let escaped = name.contains('\\');
-    let denied = name != HOST_ALIAS && (escaped || !network.may_resolve(&name));
+    let denied = policy.forbids_name(&name).is_some();
+    let own_address = match query.query_type() {
+        _ if name == HOST_ALIAS => Some(HOST_ALIAS_ADDRESS),
+        RecordType::A | RecordType::AAAA if !denied => stand_in(&name),
+        _ => None,
+    };
 
     let mut response = Message::response(request.metadata.id, OpCode::Query);
     response.add_query(query.clone());
@@ -50,13 +62,9 @@ pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolver
     if denied {
         // A refusal would only make the guest's library ask again.
         response.metadata.response_code = ResponseCode::NXDomain;
-    } else if name == HOST_ALIAS {
+    } else if let Some(address) = own_address {
         if query.query_type() == RecordType::A {
-            response.answers.push(Record::from_rdata(
-                query.name().clone(),
-                ALIAS_TTL,
-                RData::A(HOST_ALIAS_ADDRESS.into()),
-            ));
+            response.answers.push(Record::from_rdata(query.name().clone(), OWN_TTL, RData::A(address.into())));
         }
     } else if let Ok(Some(answer)) = tokio::time::timeout(TIMEOUT, ask_all(query, resolvers)).await {
         response.metadata.response_code = answer.metadata.response_code;
@@ -73,6 +81,14 @@ pub async fn resolve(request: &[u8], datagram: bool, network: &Network, resolver
         Vec::new()
     });
     Resolution { response, name, denied, addresses }
+}
+
+/// None if no resolver knows the name. It waits for as long as they are silent.
+pub(super) async fn addresses_of(name: &str, resolvers: &[SocketAddr]) -> Vec<IpAddr> {
+    let Ok(name) = Name::from_ascii(format!("{name}.")) else { return Vec::new() };
+    let [v4, v6] = [RecordType::A, RecordType::AAAA].map(|kind| Query::query(name.clone(), kind));
+    let (v4, v6) = tokio::join!(ask_all(&v4, resolvers), ask_all(&v6, resolvers));
+    v4.iter().chain(&v6).flat_map(|answer| &answer.answers).filter_map(|record| record.data.ip_addr()).collect()
 }
 
 fn encode_within(mut response: Message, limit: usize) -> io::Result<Vec<u8>> {

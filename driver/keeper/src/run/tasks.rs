@@ -24,7 +24,7 @@ use tracing::debug;
 use crate::agent::Agent;
 use crate::boot::{Booting, Origin, boot_failure};
 use crate::calls::Server;
-use crate::egress::{Egress, Names};
+use crate::egress::{Egress, Names, Router};
 use crate::exec::Execs;
 use crate::guest::Guest;
 use crate::machine::{Death, Machine};
@@ -96,7 +96,7 @@ impl<M: Machine> Tasks<M> {
             engine: boot.engine,
             supervisor: supervisor.clone(),
             ports: Mutex::default(),
-            network: watch::Sender::new(spec.options.network.clone()),
+            policy: watch::Sender::new(spec.options.policy()),
         };
         let own_resolvers: Vec<_> =
             spec.options.dns.iter().map(|address| SocketAddr::new(*address, DNS_PORT)).collect();
@@ -199,11 +199,12 @@ impl<M: Machine> Tasks<M> {
         let volumes = written.map(|volume| self.home.volumes().open(&volume.name)).collect::<Result<_>>()?;
         let Guest { shared, machine } = guest;
         let disk_inode = steps::inode(&folder.disk())?;
-        let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin };
+        let uses_hosts_resolvers = self.resolvers.is_empty();
+        let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin, uses_hosts_resolvers };
         booting.greet(&mut agent_link).await?;
         let names = self.snapshot.as_ref().map(Names::restore).unwrap_or_default();
-        let egress =
-            Egress::new(guest.clone(), agent.clone(), updates.network.subscribe(), self.resolvers, names.clone());
+        let router = Router::new(self.resolvers, names.clone(), spec.options.proxy.clone());
+        let egress = Egress::new(guest.clone(), agent.clone(), updates.policy.subscribe(), router);
         let control =
             ControlLink::new(shared.clone(), agent.clone(), egress, Sessions::new(execs.clone(), agent.clone()));
         supervisor.watch("control", control.serve(agent_link, self.outbox));

@@ -1,5 +1,7 @@
 //! Which names a guest may look up, and which addresses the keeper dials for it.
 
+mod policy;
+mod proxy;
 mod ranges;
 mod rule;
 
@@ -9,9 +11,13 @@ use std::str::FromStr;
 use berth_protocol::{HOST_ALIAS, HOST_ALIAS_ADDRESS};
 use serde::{Deserialize, Serialize};
 
+pub use self::policy::Policy;
+pub use self::proxy::{Login, Proxy, ProxyKind};
 use self::rule::Host;
 pub use self::rule::Rule;
 use crate::error::{Error, Result};
+
+const PUBLIC_RULE: &str = "--net public";
 
 /// What a sandbox may reach.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +94,7 @@ impl Network {
             }
         }
         if self.public && public {
-            return Verdict { dial: Some(to), name: latest_name, rule: "--net public".into() };
+            return Verdict { dial: Some(to), name: latest_name, rule: PUBLIC_RULE.into() };
         }
         Verdict { dial: None, name: latest_name, rule: self.default_rule().into() }
     }
@@ -103,7 +109,7 @@ impl Network {
     }
 
     fn rules_for(&self, port: u16) -> impl Iterator<Item = &Rule> {
-        self.allow.iter().filter(move |rule| rule.port.is_none_or(|allowed| allowed == port))
+        self.allow.iter().filter(move |rule| rule.covers_port(port))
     }
 }
 

@@ -25,14 +25,22 @@ fn parse(ranges: &[&str]) -> Vec<IpNet> {
 
 /// `own` are the host's addresses, none of which counts as public.
 pub fn is_public(address: IpAddr, own: &[IpAddr]) -> bool {
-    match address {
-        // NAT64 leads to the IPv4 address at its end.
-        IpAddr::V6(v6) if v6.segments().starts_with(&NAT64_PREFIX) => {
-            is_public(Ipv4Addr::from_bits(v6.to_bits() as u32).into(), own)
-        }
+    match behind_nat64(address) {
         // Global unicast is 2000::/3.
         IpAddr::V6(v6) if v6.segments()[0] >> 13 != 1 => false,
-        _ => !own.contains(&address) && !NOT_PUBLIC.iter().any(|range| range.contains(&address)),
+        address => !own.contains(&address) && !NOT_PUBLIC.iter().any(|range| range.contains(&address)),
+    }
+}
+
+pub fn leads_into(range: IpNet, address: IpAddr) -> bool {
+    range.contains(&address) || range.contains(&behind_nat64(address))
+}
+
+/// NAT64 leads to the IPv4 address at its end. Any other leads to itself.
+fn behind_nat64(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V6(v6) if v6.segments().starts_with(&NAT64_PREFIX) => Ipv4Addr::from_bits(v6.to_bits() as u32).into(),
+        _ => address,
     }
 }
 

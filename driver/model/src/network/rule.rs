@@ -1,4 +1,4 @@
-//! One `--allow`: a name, a `*.` wildcard, an address or a range, with an optional port.
+//! One `--allow` or `--deny`: a name, a `*.` wildcard, an address or a range, with an optional port.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -42,7 +42,7 @@ impl Host {
     }
 }
 
-fn is_domain(name: &str) -> bool {
+pub(super) fn is_domain(name: &str) -> bool {
     let is_label = |label: &str| {
         (1..64).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     };
@@ -100,6 +100,10 @@ impl From<Rule> for String {
 }
 
 impl Rule {
+    pub(super) fn covers_port(&self, port: u16) -> bool {
+        self.port.is_none_or(|own| own == port)
+    }
+
     pub(super) fn covers_name(&self, name: &str) -> bool {
         match &self.host {
             Host::Name(allowed) => name == allowed,

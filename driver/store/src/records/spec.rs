@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use berth_model::{
     Account, Cpus, DiskKind, EngineChoice, Expiry, Fixtures, GuestFile, ImageDefaults, Limit, LogLevel, Name,
-    NamedVolume, Network, OnExpire, Options, Owner, ProcessSpec, Rule, Shape, Spec, Tmpfs, Volume, WindowSize,
+    NamedVolume, Network, OnExpire, Options, Owner, ProcessSpec, Proxy, Rule, Shape, Spec, Tmpfs, Volume, WindowSize,
 };
 use serde::{Deserialize, Serialize};
 
@@ -138,6 +138,12 @@ struct OptionsRecord {
     /// [`Feature::GuestOptions`].
     #[serde(default, skip_serializing_if = "is_default")]
     guest: GuestOptionsRecord,
+    /// [`Feature::Denials`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    deny: Vec<Rule>,
+    /// [`Feature::Proxy`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    proxy: Option<Proxy>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -191,6 +197,8 @@ impl SpecRecord {
             (Feature::Expiry, !is_default(&options.expiry)),
             (Feature::NamedVolumes, !options.named_volumes.is_empty()),
             (Feature::GuestOptions, !is_default(&options.guest)),
+            (Feature::Denials, !options.deny.is_empty()),
+            (Feature::Proxy, options.proxy.is_some()),
             (Feature::LayeredImage, self.is_image_layered),
             (Feature::NextShape, self.next_shape.is_some()),
             (Feature::Suspension, self.guards_suspension),
@@ -273,6 +281,8 @@ impl From<Options> for OptionsRecord {
             uploads: options.uploads,
             log_level: options.log_level,
             keep_output: options.keep_output,
+            deny: options.deny,
+            proxy: options.proxy,
             expiry: ExpiryRecord { ttl, idle, action },
             named_volumes: options.named_volumes.into_iter().map(named).collect(),
             guest: GuestOptionsRecord {
@@ -326,6 +336,8 @@ impl From<OptionsRecord> for Options {
             read_only: record.guest.read_only,
             dns: record.guest.dns,
             dns_search: record.guest.dns_search,
+            deny: record.deny,
+            proxy: record.proxy,
         }
     }
 }
