@@ -93,7 +93,7 @@ impl SandboxBuilder {
         Ok(self)
     }
 
-    /// It wins over all that [`Options::network`] allows.
+    /// It wins over all that [`Options::network`] allows. Only the command line has the words `public` and `none`.
     pub fn deny(mut self, rule: Rule) -> Self {
         self.options.deny.push(rule.0);
         self

@@ -38,6 +38,12 @@ impl BerthBuilder {
         self
     }
 
+    /// What new sandboxes dial through, written as for [`SandboxBuilder::proxy`].
+    pub fn proxy(mut self, url: &str) -> Result<Self> {
+        self.0.proxy = berth_client::user_input::proxy(url)?;
+        Ok(self)
+    }
+
     /// Registries to pull from in place of others.
     pub fn registry_mirrors(mut self, mirrors: Vec<Mirror>) -> Self {
         self.0.registry_mirrors = mirrors;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::released::channel::{ChannelKind, CloseReason};
 use crate::released::name::Name;
-use crate::released::network::{Network, Port};
+use crate::released::network::{Network, Port, Rule};
 use crate::released::options::Volume;
 use crate::released::state::State;
 
@@ -38,6 +38,11 @@ pub struct SandboxInfo {
     /// When its time to live will have passed.
     #[serde(default)]
     pub expires_at: Option<String>,
+    #[serde(default)]
+    pub deny: Vec<Rule>,
+    /// Without its login.
+    #[serde(default)]
+    pub proxy: Option<String>,
 }
 
 impl From<berth_model::SandboxInfo> for SandboxInfo {
@@ -62,6 +67,8 @@ impl From<berth_model::SandboxInfo> for SandboxInfo {
             labels: inner.labels,
             suspended: inner.suspended,
             expires_at: inner.expires_at,
+            deny: inner.deny.into_iter().map(Rule).collect(),
+            proxy: inner.proxy,
         }
     }
 }

@@ -104,6 +104,11 @@ fn a_host_that_cannot_resolve_leaves_names_to_the_proxy() {
     assert!(home.guest("nc a.good.test 81").err.contains("refused"));
     assert!(home.guest("nc evil.test 80").err.contains("bad address"));
     home.lists("channels -a s", json!({ "name": "b.good.test", "rule": "*.good.test:80", "reason": "finished" }));
+
+    // A denied address could be behind any name.
+    home.ok("update --deny 93.184.216.7 s");
+    assert!(home.guest("nc a.good.test 80").err.contains("refused"));
+    assert!(home.ok("events s").contains("--deny 93.184.216.7/32, since the host cannot resolve the name"));
 }
 
 #[test]

@@ -89,9 +89,13 @@ impl<M: Machine> Booting<'_, M> {
     }
 
     fn search_domains(&self) -> Vec<String> {
-        let own = &self.spec.options.dns_search;
-        let mut domains =
-            if own.is_empty() && self.uses_hosts_resolvers { egress::search_domains() } else { own.clone() };
+        let options = &self.spec.options;
+        let mut domains = options.dns_search.clone();
+        if domains.is_empty() && self.uses_hosts_resolvers {
+            domains = egress::search_domains();
+            // Every name exists in a domain that is left to a proxy, so a search would end there.
+            domains.retain(|domain| !options.proxy.as_ref().is_some_and(|proxy| proxy.resolves(domain)));
+        }
         // To Docker and to systemd, a dot is no domain.
         domains.retain(|domain| domain != ".");
         domains

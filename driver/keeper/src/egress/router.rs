@@ -30,8 +30,8 @@ pub struct Destination {
     pub to: SocketAddr,
     /// The name for the proxy to resolve, if `to` stands for one.
     name: Option<String>,
-    /// The host's own answer for that name, if it has one.
-    addresses: Vec<IpAddr>,
+    /// The host's own answer for that name, once it has been asked.
+    addresses: Option<Vec<IpAddr>>,
 }
 
 impl Router {
@@ -59,37 +59,43 @@ impl Router {
         let is_stand_in = self.proxy.is_some() && names::STAND_INS.contains(&address);
         let name =
             is_stand_in.then(|| self.names.of(address).into_iter().find(|name| self.is_for_proxy(name))).flatten();
-        Destination { to, name, addresses: Vec::new() }
+        Destination { to, name, addresses: None }
     }
 
-    /// Learns where a name for the proxy leads, if the host can tell. Returns whether that adds anything.
+    /// Learns where a name for the proxy leads, as far as the host can tell. Returns whether there is such a name.
     pub async fn look_up(&self, destination: &mut Destination) -> bool {
-        let is_silent = self.silent_since.lock().is_some_and(|since| since.elapsed() < SILENCE_PAUSE);
-        let Some(name) = destination.name.as_ref().filter(|_| !is_silent) else { return false };
-        match tokio::time::timeout(CHECK_TIMEOUT, dns::addresses_of(name, &self.resolvers())).await {
-            Ok(addresses) => destination.addresses = addresses,
-            Err(_) => {
-                info!(
-                    name,
-                    "the host's resolvers are silent, so for now names for the proxy are decided by name alone"
-                );
-                *self.silent_since.lock() = Some(Instant::now());
-            }
+        let Some(name) = &destination.name else { return false };
+        destination.addresses = Some(self.addresses_of(name).await);
+        true
+    }
+
+    async fn addresses_of(&self, name: &str) -> Vec<IpAddr> {
+        if self.silent_since.lock().is_some_and(|since| since.elapsed() < SILENCE_PAUSE) {
+            return Vec::new();
         }
-        !destination.addresses.is_empty()
+        tokio::time::timeout(CHECK_TIMEOUT, dns::addresses_of(name, &self.resolvers())).await.unwrap_or_else(|_| {
+            info!(name, "the host's resolvers are silent, so for now they are not asked about names for the proxy");
+            *self.silent_since.lock() = Some(Instant::now());
+            Vec::new()
+        })
     }
 
     pub fn decide(&self, policy: &Policy, destination: &Destination) -> Verdict {
         let Destination { to, name, addresses } = destination;
         let own = host::own_addresses().unwrap_or_else(|error| {
             warn!(%error, %to, "cannot list the host's addresses, so this counts as one of them");
-            addresses.iter().copied().chain([to.ip().to_canonical()]).collect()
+            addresses.iter().flatten().copied().chain([to.ip().to_canonical()]).collect()
         });
         let Some(name) = name else { return policy.decide(*to, &self.names.of(to.ip()), &own) };
+        if addresses.as_ref().is_some_and(Vec::is_empty)
+            && let Some(rule) = policy.unverifiable_denial(to.port())
+        {
+            return Verdict { dial: None, name: Some(name.clone()), rule };
+        }
         // The proxy may pick any of its addresses.
         let by_address =
             |address: &IpAddr| policy.decide(SocketAddr::new(*address, to.port()), std::slice::from_ref(name), &own);
-        let denial = addresses.iter().map(by_address).find(|verdict| verdict.dial.is_none());
+        let denial = addresses.iter().flatten().map(by_address).find(|verdict| verdict.dial.is_none());
         denial.unwrap_or_else(|| policy.decide_by_name(*to, name))
     }
 

@@ -46,7 +46,7 @@ impl Policy {
                 return Verdict { dial: None, name: Some(name.into()), rule: denial(rule) };
             }
             if let Host::Range(range) = rule.host
-                && ranges::leads_into(range, address)
+                && (ranges::leads_into(range, address) || verdict.dial.is_some_and(|real| range.contains(&real.ip())))
             {
                 return Verdict { dial: None, rule: denial(rule), ..verdict };
             }
@@ -67,6 +67,13 @@ impl Policy {
             (None, self.network.default_rule().into())
         };
         Verdict { dial, name: Some(name.into()), rule }
+    }
+
+    /// The denial of public addresses that a name with no known address could get around.
+    pub fn unverifiable_denial(&self, port: u16) -> Option<String> {
+        let concerns = |rule: &&Rule| matches!(rule.host, Host::Range(range) if ranges::has_public(range));
+        let rule = self.deny.iter().filter(concerns).find(|rule| rule.covers_port(port))?;
+        Some(format!("{}, since the host cannot resolve the name", denial(rule)))
     }
 }
 
@@ -90,7 +97,14 @@ mod tests {
     #[test]
     fn a_denial_wins_in_every_spelling() {
         let allow = ["10.0.0.0/8", "bad.example", "host.berth.internal"];
-        let deny = ["10.9.0.0/16", "bad.example", "*.mail.example:25", "93.184.216.7", "host.berth.internal:22"];
+        let deny = [
+            "10.9.0.0/16",
+            "bad.example",
+            "*.mail.example:25",
+            "93.184.216.7",
+            "host.berth.internal:22",
+            "127.0.0.1:23",
+        ];
         let policy = public_with(&allow, &deny);
         for (to, name, allowed) in [
             ("10.1.0.1:80", "", true),
@@ -104,11 +118,22 @@ mod tests {
             ("[64:ff9b::93.184.216.7]:80", "", false),
             ("192.168.127.254:80", "", true),
             ("192.168.127.254:22", "", false),
+            ("192.168.127.254:23", "", false),
         ] {
             assert_eq!(policy.decide(to.parse().unwrap(), &[name.into()], &[]).dial.is_some(), allowed, "{to} {name}");
         }
         assert_eq!(policy.forbids_name("bad.example").unwrap(), "--deny bad.example");
         assert_eq!(policy.forbids_name("a.mail.example"), None);
+    }
+
+    #[test]
+    fn only_a_denial_of_public_addresses_needs_a_name_resolved() {
+        for rule in ["0.0.0.0/0:25", "[::/0]:25", "93.184.216.7", "2606:2800::/32"] {
+            assert!(public_with(&[], &[rule]).unverifiable_denial(25).is_some(), "{rule}");
+        }
+        for rule in ["0.0.0.0/0:26", "10.9.0.0/16", "fd00::/8", "bad.example"] {
+            assert_eq!(public_with(&[], &[rule]).unverifiable_denial(25), None, "{rule}");
+        }
     }
 
     #[test]

@@ -17,6 +17,8 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| parse(&[
 static GUARDED: LazyLock<Vec<IpNet>> =
     LazyLock::new(|| parse(&["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "::/127", "fe80::/10"]));
 
+static GLOBAL_UNICAST: LazyLock<IpNet> = LazyLock::new(|| parse(&["2000::/3"])[0]);
+
 const NAT64_PREFIX: [u16; 6] = [0x64, 0xff9b, 0, 0, 0, 0];
 
 fn parse(ranges: &[&str]) -> Vec<IpNet> {
@@ -26,10 +28,14 @@ fn parse(ranges: &[&str]) -> Vec<IpNet> {
 /// `own` are the host's addresses, none of which counts as public.
 pub fn is_public(address: IpAddr, own: &[IpAddr]) -> bool {
     match behind_nat64(address) {
-        // Global unicast is 2000::/3.
-        IpAddr::V6(v6) if v6.segments()[0] >> 13 != 1 => false,
+        address @ IpAddr::V6(_) if !GLOBAL_UNICAST.contains(&address) => false,
         address => !own.contains(&address) && !NOT_PUBLIC.iter().any(|range| range.contains(&address)),
     }
+}
+
+pub fn has_public(range: IpNet) -> bool {
+    let is_elsewhere = range.addr().is_ipv6() && !range.contains(&*GLOBAL_UNICAST) && !GLOBAL_UNICAST.contains(&range);
+    !is_elsewhere && !NOT_PUBLIC.iter().any(|special| special.contains(&range))
 }
 
 pub fn leads_into(range: IpNet, address: IpAddr) -> bool {
