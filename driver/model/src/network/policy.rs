@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use berth_protocol::{HOST_ALIAS, HOST_ALIAS_ADDRESS};
 
+use super::allowed::{Network, PUBLIC_RULE, Verdict};
+use super::ranges;
 use super::rule::{Host, Rule, is_domain};
-use super::{Network, PUBLIC_RULE, Verdict, ranges};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Policy {
