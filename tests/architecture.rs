@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each crate's folder, and the crates that it may use. `docs/architecture.md` draws the same.
-const CRATES: [(&str, &[&str]); 13] = [
+const CRATES: [(&str, &[&str]); 15] = [
     ("guest-agent/protocol", &[]),
     ("guest-agent/runtime", &["protocol"]),
     ("guest-agent", &["protocol", "runtime"]),
@@ -13,14 +13,29 @@ const CRATES: [(&str, &[&str]); 13] = [
     ("driver/vmm", &["files", "protocol"]),
     ("driver/model", &["protocol"]),
     ("driver/store", &["model", "protocol"]),
-    ("driver/image", &["model", "runtime", "store"]),
-    ("driver/keeper", &["model", "protocol", "runtime", "store", "vmm"]),
-    ("driver/client", &["image", "model", "protocol", "runtime", "store"]),
+    ("driver/tls", &[]),
+    ("driver/image", &["model", "runtime", "store", "tls"]),
+    ("driver/secrets", &["model", "protocol", "runtime", "tls", "vmm"]),
+    ("driver/keeper", &["model", "protocol", "runtime", "secrets", "store", "vmm"]),
+    ("driver/client", &["image", "model", "protocol", "runtime", "store", "tls"]),
     ("driver/cli", &["client", "runtime"]),
     ("driver/openshell", &["client", "runtime"]),
     (
         "driver",
-        &["cli", "client", "files", "image", "keeper", "model", "openshell", "protocol", "runtime", "store", "vmm"],
+        &[
+            "cli",
+            "client",
+            "files",
+            "image",
+            "keeper",
+            "model",
+            "openshell",
+            "protocol",
+            "runtime",
+            "secrets",
+            "store",
+            "vmm",
+        ],
     ),
 ];
 

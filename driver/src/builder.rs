@@ -1,15 +1,17 @@
 //! The options of a sandbox that [`Options`] does not have.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
+use berth_client::secrets;
 use berth_image::Image;
 use berth_model::{LogLevel, NamedVolume, OnDisconnect, OnExpire, Tmpfs};
 
 use crate::error::Result;
 use crate::process::Process;
 use crate::released::name::Name;
-use crate::released::network::Rule;
+use crate::released::network::{Port, Rule};
 use crate::released::options::Options;
 use crate::sandbox::Sandbox;
 
@@ -103,6 +105,36 @@ impl SandboxBuilder {
     pub fn proxy(mut self, url: &str) -> Result<Self> {
         self.options.proxy = berth_client::user_input::proxy(url)?;
         Ok(self)
+    }
+
+    pub fn publish_udp(mut self, port: Port) -> Self {
+        self.options.ports.push(port.for_udp());
+        self
+    }
+
+    /// `secret` is `NAME@HOST[:PORT][,HOST…]`. The guest's variable `NAME` has a placeholder, and `value` takes its
+    /// place in HTTPS requests to those hosts.
+    pub fn secret(mut self, secret: &str, value: &str) -> Result<Self> {
+        self.options.secrets.push(secrets::with_value(secret, value)?);
+        Ok(self)
+    }
+
+    /// The authorities in this PEM file may vouch for the secrets' hosts.
+    pub fn secret_ca(mut self, file: impl AsRef<Path>) -> Result<Self> {
+        self.options.secret_authorities += &secrets::authorities(&[file.as_ref().into()])?;
+        Ok(self)
+    }
+
+    /// The same, and the guest trusts them too.
+    pub fn trust_ca(mut self, file: impl AsRef<Path>) -> Result<Self> {
+        self.options.authorities += &secrets::authorities(&[file.as_ref().into()])?;
+        Ok(self)
+    }
+
+    /// With `false`, the main process is PID 1. By default it is only if it is `/init`, `/sbin/init` or systemd.
+    pub fn init(mut self, init: bool) -> Self {
+        self.options.init = Some(init);
+        self
     }
 
     /// A server at which the guest's names are looked up.

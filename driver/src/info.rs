@@ -43,10 +43,18 @@ pub struct SandboxInfo {
     /// Without its login.
     #[serde(default)]
     pub proxy: Option<String>,
+    /// `ports` has those of TCP.
+    #[serde(default)]
+    pub udp_ports: Vec<Port>,
+    /// Each secret's name, with the hosts that it is for.
+    #[serde(default)]
+    pub secret_hosts: BTreeMap<String, Vec<Rule>>,
 }
 
 impl From<berth_model::SandboxInfo> for SandboxInfo {
     fn from(inner: berth_model::SandboxInfo) -> Self {
+        let (ports, udp_ports): (Vec<_>, Vec<_>) = inner.ports.into_iter().partition(|port| port.transport.is_tcp());
+        let hosts = |secret: berth_model::Secret| (secret.name, secret.hosts.into_iter().map(Rule).collect());
         Self {
             name: Name(inner.name),
             state: inner.state.into(),
@@ -61,7 +69,9 @@ impl From<berth_model::SandboxInfo> for SandboxInfo {
             cpus: inner.cpus,
             memory_bytes: inner.memory_bytes,
             disk_bytes: inner.disk_bytes,
-            ports: inner.ports.into_iter().map(Into::into).collect(),
+            ports: ports.into_iter().map(Into::into).collect(),
+            udp_ports: udp_ports.into_iter().map(Into::into).collect(),
+            secret_hosts: inner.secrets.into_iter().map(hosts).collect(),
             volumes: inner.volumes.into_iter().map(Into::into).collect(),
             network: inner.network.into(),
             labels: inner.labels,

@@ -62,6 +62,33 @@ impl Update {
         self
     }
 
+    pub fn publish_udp(mut self, port: Port) -> Self {
+        self.changes.publish.push(port.for_udp());
+        self
+    }
+
+    pub fn unpublish_udp(mut self, guest_port: u16) -> Self {
+        self.changes.unpublish_udp.push(guest_port);
+        self
+    }
+
+    /// As [`SandboxBuilder::secret`](crate::SandboxBuilder::secret). A bare name gives a secret a new value.
+    pub fn secret(mut self, secret: &str, value: &str) -> Result<Self> {
+        self.changes.secrets.push(berth_client::secrets::with_value(secret, value)?);
+        Ok(self)
+    }
+
+    pub fn remove_secret(mut self, name: impl Into<String>) -> Self {
+        self.changes.remove_secrets.push(name.into());
+        self
+    }
+
+    /// The authorities in this PEM file take the place of those that may vouch for the secrets' hosts.
+    pub fn secret_ca(mut self, file: impl AsRef<std::path::Path>) -> Result<Self> {
+        self.changes.secret_authorities = Some(berth_client::secrets::authorities(&[file.as_ref().into()])?);
+        Ok(self)
+    }
+
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.changes.labels.insert(key.into(), value.into());
         self

@@ -15,11 +15,13 @@ use crate::mounts::Volumes;
 use crate::net::Network;
 use crate::outbox::Outbox;
 use crate::processes::Processes;
-use crate::root;
+use crate::stores::Stores;
 use crate::tickets::Tickets;
+use crate::{root, usual};
 
 pub struct Agent {
     pub disk: Disk,
+    pub stores: Stores,
     pub volumes: Volumes,
     pub extras: Mutex<Extras>,
     pub freezer: Freezer,
@@ -37,6 +39,7 @@ impl Agent {
         let supervisor = Supervisor::default();
         let outbox = Arc::new(Outbox::default());
         outbox.collect_warnings()?;
+        usual::provide(&disk)?;
         let memory = root::memory()?;
         let children = Arc::new(Children::new(memory).context("preparing for processes")?);
         let reaper = children.clone();
@@ -45,6 +48,7 @@ impl Agent {
         supervisor.watch("memory", processes.trees.clone().watch_memory(Table::of_memory_events()?));
         let network = Network::start(&supervisor, &outbox).context("setting up the network")?;
         Ok(Self {
+            stores: Stores::mount(&disk),
             disk,
             volumes: Volumes::default(),
             extras: Mutex::default(),

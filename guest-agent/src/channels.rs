@@ -11,6 +11,7 @@ use berth_protocol::{
 };
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link};
+use berth_runtime::udp::Endpoint;
 use nix::sys::socket::{VsockAddr, getpeername};
 use tokio::net::TcpStream;
 use tracing::{debug, warn};
@@ -19,7 +20,7 @@ use crate::agent::Agent;
 use crate::children::{Command, Role, Terminal};
 use crate::processes::{Handle, Start};
 use crate::vsock_buffers::{self, Window};
-use crate::{accounts, net, ssh, stream};
+use crate::{accounts, ssh, stream};
 
 /// Frames are gathered up to this size before a write.
 const GATHER: usize = 128 << 10;
@@ -36,7 +37,7 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
     };
     let outcome = match request {
         Request::Start { id, spec, view } => {
-            let start = Start { timeout: spec.timeout, command: command(&agent, spec), helper: false };
+            let start = Start { timeout: spec.timeout, command: command(&agent, &id, spec), helper: false };
             attach(&agent, &mut link, id, Some(start), view).await.map(drop)
         }
         Request::Attach { id, view } => attach(&agent, &mut link, id, None, view).await.map(drop),
@@ -44,6 +45,8 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
         Request::Copy(job) => copy(&agent, &mut link, job).await,
         Request::Connect { port } => connect(&mut link, port).await,
         Request::Egress { dial, to } => agent.network.egress.serve(&mut link, dial, to).await,
+        Request::ConnectUdp { port } => connect_udp(&mut link, port).await,
+        Request::EgressUdp { dial } => agent.network.udp.serve(&mut link, dial).await,
         Request::Ssh { channel, host_seed, authorized } => {
             ssh::serve(&agent, &mut link, channel, host_seed, authorized).await
         }
@@ -55,7 +58,7 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
     }
 }
 
-fn command(agent: &Agent, spec: ProcessSpec) -> Result<Command, Refusal> {
+fn command(agent: &Agent, id: &ProcessId, spec: ProcessSpec) -> Result<Command, Refusal> {
     let defaults = agent.children.defaults.lock();
     let argv: Vec<Vec<u8>> = spec.argv.into_iter().map(Into::into).collect();
     let user = accounts::find_or_refuse(spec.user.as_ref().unwrap_or(&defaults.user))?;
@@ -69,7 +72,7 @@ fn command(agent: &Agent, spec: ProcessSpec) -> Result<Command, Refusal> {
         user,
         terminal,
         stdin: spec.stdin,
-        role: Role::Workload,
+        role: if id.is_main() { Role::Main } else { Role::Workload },
     })
 }
 
@@ -78,7 +81,7 @@ async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusa
     let id = ProcessId::internal(COPIES.fetch_add(1, Ordering::Relaxed));
     let stdin = job.takes_input();
     let _still = if job.freezes() { Some(agent.freezer.hold(id.clone()).await?) } else { None };
-    let start = Start { command: crate::copy::command(&agent.disk, job), timeout: None, helper: true };
+    let start = Start { command: crate::copy::command(agent, job), timeout: None, helper: true };
     let helper =
         attach(agent, link, id.clone(), Some(start), View::Follow { from: Position::START, input: stdin }).await?;
     // If the client left early, the helper finds its streams closed, and removes its unfinished file.
@@ -90,13 +93,18 @@ async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusa
 }
 
 async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
-    let own =
-        [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into(), net::RESOLVER.ip()];
+    let own = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into()];
     let addresses = own.map(|address| std::net::SocketAddr::new(address, port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
     let socket =
         socket.map_err(|error| Refusal::new(Code::ConnectionRefused, format!("port {port} in the guest: {error}")))?;
     stream::join(link, socket).await;
+    Ok(())
+}
+
+async fn connect_udp(link: &mut Link, port: u16) -> Result<(), Refusal> {
+    let endpoint = Endpoint::connect((Ipv4Addr::LOCALHOST, port).into()).await;
+    stream::join_flow(link, endpoint.map_err(|error| Refusal::new(Code::GuestFailed, error))?).await;
     Ok(())
 }
 

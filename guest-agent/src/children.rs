@@ -23,9 +23,10 @@ use tokio::sync::{Notify, oneshot};
 use tracing::warn;
 
 use crate::cgroup::{Cgroup, Cgroups};
+use crate::init::{self, Init};
 use crate::root::Memory;
 use crate::shares::Barrier;
-use crate::spawn::{self, Limit, Program, Step};
+use crate::spawn::{self, Limit, Namespaces, Program, Step};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -36,10 +37,13 @@ pub struct Defaults {
     pub workdir: Option<String>,
     pub user: String,
     pub limits: Vec<Limit>,
+    /// For secrets and authorities, on top of `env`.
+    pub trust_env: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
+    Main,
     Workload,
     /// The sandbox's limits on resources do not apply to it.
     Helper,
@@ -124,6 +128,7 @@ type Waiter = (oneshot::Sender<ExitStatus>, Arc<Cgroup>);
 pub struct Children {
     pub defaults: Mutex<Defaults>,
     pub shares: Mutex<Option<Barrier>>,
+    pub init: Init,
     /// Told after each round of reaping.
     pub reaped: Notify,
     cgroups: Cgroups,
@@ -147,6 +152,7 @@ impl Children {
         Ok(Self {
             defaults: Mutex::default(),
             shares: Mutex::default(),
+            init: Init::default(),
             reaped: Notify::new(),
             cgroups: Cgroups::new(memory)?,
             waiting: Mutex::default(),
@@ -175,8 +181,9 @@ impl Children {
                 let exit_code = libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status) as u8);
                 // A shell passes its child's death on as 128 + 9.
                 let oom_killed = (signal == Some(9) || exit_code == Some(137)) && cgroup.met_oom();
+                let status = self.init.true_status(pid, ExitStatus { exit_code, signal, timed_out: false, oom_killed });
                 // An SSH client that has left wants no status.
-                let _ = waiter.send(ExitStatus { exit_code, signal, timed_out: false, oom_killed });
+                let _ = waiter.send(status);
                 self.release(cgroup);
             }
             self.reaped.notify_waiters();
@@ -197,6 +204,20 @@ impl Children {
 
     /// The caller must `release` the child's cgroup.
     pub async fn start(&self, command: Command) -> Result<Child, Refusal> {
+        let namespaces = match command.role {
+            Role::Main => self.init.for_main(),
+            Role::Workload => self.init.for_others().await?,
+            Role::Helper | Role::Exporter => Namespaces::Agents,
+        };
+        if !matches!(namespaces, Namespaces::New) {
+            return self.start_in(command, namespaces).await;
+        }
+        let started = self.start_in(command, namespaces).await;
+        self.init.main_started(started.as_ref().ok().map(|main| main.pid));
+        started
+    }
+
+    async fn start_in(&self, command: Command, namespaces: Namespaces) -> Result<Child, Refusal> {
         // Whoever has just changed a shared file on the host expects a new process to see that.
         let shares = self.shares.lock().clone();
         if let Some(barrier) = shares {
@@ -208,7 +229,7 @@ impl Children {
         let name = String::from_utf8_lossy(&command.program).into_owned();
         let workdir = command.workdir.clone();
         let (child, starting) = self
-            .begin(command)
+            .begin(command, namespaces)
             .map_err(|error| Refusal::new(Code::GuestFailed, format!("cannot start {name}: {error}")))?;
         let Err((step, errno)) = starting.executed().await else { return Ok(child) };
         self.release(child.cgroup);
@@ -223,10 +244,14 @@ impl Children {
         })
     }
 
-    fn begin(&self, command: Command) -> io::Result<(Child, spawn::Starting)> {
+    fn begin(&self, command: Command, namespaces: Namespaces) -> io::Result<(Child, spawn::Starting)> {
         let Command { program, argv, env, workdir, user, terminal, stdin, role } = command;
         let is_terminal = terminal.is_some();
-        let all = self.environment(&user, is_terminal, env);
+        let mut all = self.environment(&user, is_terminal, env);
+        if matches!(namespaces, Namespaces::New) {
+            // This tells systemd to leave the machine's devices, disks and power alone.
+            all.entry("container".into()).or_insert("berth".into());
+        }
         let candidates = candidates(program, &all["PATH"]);
         let Streams { stdio, stdin, stdout, stderr } = match terminal {
             Some(terminal) => Streams::of_terminal(terminal)?,
@@ -236,6 +261,10 @@ impl Children {
         for fd in stdio.iter().skip(usize::from(stdin.is_none())).filter(|_| user.uid != 0) {
             fchown(fd, Some(Uid::from_raw(user.uid)), None)?;
         }
+        if role == Role::Main {
+            init::pose_as_main(&stdio[1], &stdio[2])?;
+        }
+        let is_limited = matches!(role, Role::Main | Role::Workload);
         let strings = |items: Vec<Vec<u8>>| items.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>();
         let program = Program {
             candidates: strings(candidates)?,
@@ -247,7 +276,8 @@ impl Children {
             groups: user.groups,
             stdio,
             terminal: is_terminal,
-            limits: if role == Role::Workload { self.defaults.lock().limits.clone() } else { Vec::new() },
+            limits: if is_limited { self.defaults.lock().limits.clone() } else { Vec::new() },
+            namespaces,
         };
         let cgroup = if role == Role::Exporter { self.cgroups.take_outside() } else { self.cgroups.take() }?;
         let starting = match spawn::start(program, cgroup.folder.as_fd()) {
@@ -268,7 +298,8 @@ impl Children {
         if terminal {
             all.insert("TERM".into(), "xterm".into());
         }
-        all.extend(self.defaults.lock().env.iter().cloned());
+        let defaults = self.defaults.lock();
+        all.extend(defaults.env.iter().chain(&defaults.trust_env).cloned());
         all.extend(own);
         all
     }

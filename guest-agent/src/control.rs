@@ -23,7 +23,7 @@ use tracing::warn;
 use vsock::{VMADDR_CID_HOST, VsockStream};
 
 use crate::agent::Agent;
-use crate::{cgroup, root, setup, vsock_buffers};
+use crate::{cgroup, root, setup, trust, vsock_buffers};
 
 /// How long killed processes get to die, before the disk is flushed without them.
 const KILLED_WITHIN: Duration = Duration::from_secs(5);
@@ -83,6 +83,10 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer, Refusa
         Question::KernelLog => return kernel_log().map(Answer::KernelLog).map_err(guest_failed),
         Question::Setup(setup) => setup::apply(agent, *setup).map_err(setup_failed)?,
         Question::Prepare(extras) => *agent.extras.lock() = extras.into(),
+        Question::Trust(trust) => {
+            let mut defaults = agent.children.defaults.lock();
+            defaults.trust_env = trust::install(trust, &defaults.env).map_err(guest_failed)?;
+        }
         Question::Freeze(frozen) => agent.freezer.set_for_snapshot(frozen).map_err(guest_failed)?,
         Question::Tasks => {
             let trees = agent.processes.trees.clone();
@@ -138,6 +142,7 @@ async fn obey(agent: Arc<Agent>, order: Order) {
         Order::Forget(id) => agent.processes.forget(&id),
         Order::StepClock { micros } => step_clock(micros),
         Order::Reject { dial } => agent.network.egress.reject(dial),
+        Order::RejectUdp { dial } => agent.network.udp.reject(dial),
         Order::Resolved { query, response } => agent.network.resolver.resolved(query, response),
         Order::SessionStarted { ticket, result } => agent.tickets.answer(ticket, result),
         Order::Sabotage { task, panic } => {
@@ -181,7 +186,8 @@ async fn end_processes(agent: &Agent, grace: Duration, main_signal: u8) {
 async fn ask_to_end(agent: &Agent, main_signal: u8) {
     // The main process goes first, and decides about its own children. The sandbox ends with it.
     if let Ok(main) = agent.processes.find(&ProcessId::main()).await
-        && main.signal(main_signal.into())
+        && let Some(pid) = main.with(|process| process.pid)
+        && main.signal(agent.children.init.stop_signal(pid, main_signal).into())
     {
         main.until(|process| process.exit()).await;
         return;

@@ -3,16 +3,17 @@
 use berth_protocol::{CopyJob, Refusal};
 
 use crate::accounts;
+use crate::agent::Agent;
 use crate::children::{Command, Role};
-use crate::disk::Disk;
 use crate::helper::HELPER;
 
-pub fn command(disk: &Disk, job: CopyJob) -> Result<Command, Refusal> {
+pub fn command(agent: &Agent, job: CopyJob) -> Result<Command, Refusal> {
     let stdin = job.takes_input();
     let role = if job.freezes() { Role::Exporter } else { Role::Helper };
     let compare = |verb: &str, left_out: Vec<String>| {
-        let views = disk.descriptors().map(|fd| fd.to_string());
-        [verb.to_owned()].into_iter().chain(views).chain(left_out).map(Into::into).collect()
+        let views = agent.disk.descriptors().map(|fd| fd.to_string());
+        let stores = agent.stores.folders().map(String::from);
+        [verb.to_owned()].into_iter().chain(views).chain(left_out).chain(stores).map(Into::into).collect()
     };
     let arguments: Vec<Vec<u8>> = match job {
         CopyJob::Pack { source } => vec!["pack".into(), source],

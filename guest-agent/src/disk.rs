@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, RawFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
@@ -53,6 +53,10 @@ impl Disk {
         Ok(Self { root, image, used: used.into(), reserve_is_due: cramped.into() })
     }
 
+    pub fn path(&self) -> PathBuf {
+        path_of(self.root.as_raw_fd())
+    }
+
     /// Of the image's root and of the disk's, for a helper.
     pub fn descriptors(&self) -> [RawFd; 2] {
         [self.image.as_raw_fd(), self.root.as_raw_fd()]
@@ -63,7 +67,7 @@ impl Disk {
         let blocks = fs::read_to_string("/sys/block/vdb/size")?.trim().parse::<u64>()? / SECTORS_PER_BLOCK;
         let remount = |option: &str| {
             let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOATIME;
-            mount(None::<&str>, &path_of(self.root.as_raw_fd()), None::<&str>, flags, Some(option))
+            mount(None::<&str>, &self.path(), None::<&str>, flags, Some(option))
         };
         // Unless it may clear the new inode tables later, Linux writes all of them now.
         remount("init_itable")?;
@@ -93,7 +97,7 @@ impl Disk {
     pub fn hand_over(&self) {
         self.used.store(true, Ordering::Relaxed);
         if self.reserve_is_due.swap(false, Ordering::Relaxed)
-            && let Err(error) = make_reserve(&path_of(self.root.as_raw_fd()))
+            && let Err(error) = make_reserve(&self.path())
         {
             warn!(%error, "cannot set room aside for the next boot");
         }

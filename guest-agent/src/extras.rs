@@ -14,6 +14,7 @@ pub struct Extras {
     pub search_domains: Vec<String>,
     pub cpu_quota: Option<u32>,
     pub grows_disk: bool,
+    pub main_is_init: bool,
 }
 
 impl From<Vec<Extra>> for Extras {
@@ -37,6 +38,7 @@ impl From<Vec<Extra>> for Extras {
                 Extra::SearchDomain(domain) => extras.search_domains.push(domain),
                 Extra::CpuQuota(thousandths) => extras.cpu_quota = Some(thousandths),
                 Extra::GrowDisk => extras.grows_disk = true,
+                Extra::MainIsInit => extras.main_is_init = true,
             }
         }
         extras

@@ -1,7 +1,7 @@
 //! The agent's own changes to the guest's files, among which a workload may have put anything.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::RawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -11,6 +11,20 @@ use tracing::warn;
 /// A way to something that is open, and may have no other.
 pub fn path_of(fd: RawFd) -> PathBuf {
     format!("/proc/self/fd/{fd}").into()
+}
+
+/// Empty if there is no such file.
+pub fn read_text(path: &str) -> String {
+    // Room for a usual account file, so that one read takes it.
+    let mut bytes = Vec::with_capacity(8 << 10);
+    // A FIFO in its place must not stop the agent.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    if let Err(error) = file.and_then(|file| file.take(16 << 20).read_to_end(&mut bytes))
+        && error.kind() != ErrorKind::NotFound
+    {
+        warn!(path, %error, "cannot read a file");
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 pub fn make_folder(path: impl AsRef<Path>) -> io::Result<()> {

@@ -12,7 +12,7 @@ use nix::mount::MsFlags;
 
 use crate::agent::Agent;
 use crate::disk::Disk;
-use crate::files::{clear_way, make_folder, make_parent, put, unless_absent};
+use crate::files::{clear_way, make_folder, make_parent, put, read_text, unless_absent};
 use crate::root::mount_at;
 use crate::{accounts, net};
 
@@ -54,14 +54,14 @@ fn link(path: &str, target: &str) -> std::io::Result<()> {
 }
 
 fn add_account(Account { name, id, home }: &Account) -> Result<()> {
-    let gid = entries(&accounts::read("/etc/group")).find(|entry| entry.0 == name).map_or(*id, |entry| entry.1);
+    let gid = entries(&read_text("/etc/group")).find(|entry| entry.0 == name).map_or(*id, |entry| entry.1);
     for (path, mode, fields) in [
         ("/etc/group", 0o644, format!("x:{gid}:")),
         ("/etc/gshadow", 0o600, "!::".into()),
         ("/etc/passwd", 0o644, format!("x:{id}:{gid}::{home}:/bin/bash")),
         ("/etc/shadow", 0o600, "!:20000:0:99999:7:::".into()),
     ] {
-        let text = accounts::read(path);
+        let text = read_text(path);
         if !text.lines().any(|line| line.split(':').next() == Some(name)) {
             let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
             // A FIFO in its place must not stop the agent.

@@ -1,7 +1,7 @@
 //! The guest's file systems: the image under the sandbox's disk, moved onto `/`.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{chroot, symlink};
+use std::os::unix::fs::chroot;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -68,17 +68,12 @@ pub fn mount_all() -> Result<Disk> {
     ] {
         mount_at(target, kind, kind, flags, options)?;
     }
-    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
-    }
-    // Programs take this device to mean that they can reach their own vsock address, and then wait for good.
-    fs::remove_file("/dev/vsock").context("removing /dev/vsock")?;
     Ok(disk)
 }
 
-pub fn set_read_only(read_only: bool) -> nix::Result<()> {
+pub fn set_read_only(mount_point: &str, read_only: bool) -> nix::Result<()> {
     let access = if read_only { MsFlags::MS_RDONLY } else { MsFlags::empty() };
-    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | access, None::<&str>)
+    mount(None::<&str>, mount_point, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | access, None::<&str>)
 }
 
 pub fn resize_shm(bytes: u64) -> nix::Result<()> {

@@ -17,6 +17,8 @@ use crate::files::{make_folder, put};
 use crate::mounts::{self, Mount, Source};
 use crate::{accounts, cgroup, fixtures, net, root};
 
+const IPV6_GROUPS: &str = "ff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
+
 pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
     ClockId::CLOCK_REALTIME.set_time(TimeSpec::from_duration(setup.since_epoch)).context("setting the clock")?;
     reseed(setup.entropy).context("seeding the entropy pool")?;
@@ -26,7 +28,7 @@ pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
         disk.tolerate(disk.grow().context("growing the disk"))?;
     }
     if extras.read_only_root {
-        root::set_read_only(false)?;
+        root::set_read_only("/", false)?;
     }
     write_names(disk, &setup, &extras.search_domains)?;
     // After a restore the rest is in place already.
@@ -34,13 +36,14 @@ pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
         furnish(agent, &setup, &extras)?;
     }
     if extras.read_only_root {
-        root::set_read_only(true).context("making the root read-only")?;
+        root::set_read_only("/", true).context("making the root read-only")?;
     }
     *agent.children.defaults.lock() = Defaults {
         env: [("HOSTNAME".into(), setup.hostname)].into_iter().chain(setup.env).collect(),
         workdir: setup.workdir,
         user: setup.user.unwrap_or_default(),
         limits: extras.limits.clone(),
+        trust_env: Vec::new(),
     };
     disk.hand_over();
     Ok(agent.freezer.set_for_snapshot(false)?)
@@ -49,6 +52,9 @@ pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
 /// What a guest needs once, after its boot.
 fn furnish(agent: &Agent, setup: &Setup, extras: &Extras) -> Result<()> {
     let disk = &agent.disk;
+    if extras.read_only_root {
+        agent.stores.make_read_only()?;
+    }
     fixtures::apply(agent, &setup.fixtures)?;
     if let Some(bytes) = extras.shm_size {
         root::resize_shm(bytes).context("sizing /dev/shm")?;
@@ -68,6 +74,9 @@ fn furnish(agent: &Agent, setup: &Setup, extras: &Extras) -> Result<()> {
     if let Some(workdir) = &setup.workdir {
         disk.tolerate(make_folder(workdir).context("making the working folder"))?;
     }
+    if extras.main_is_init {
+        agent.children.init.leave_to_main().context("sharing the mounts")?;
+    }
     Ok(())
 }
 
@@ -77,7 +86,7 @@ fn write_names(disk: &Disk, setup: &Setup, search_domains: &[String]) -> Result<
     nix::unistd::sethostname(name).context("setting the host name")?;
     let more: String = setup.fixtures.hosts.iter().map(|line| format!("{line}\n")).collect();
     let hosts = format!(
-        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{GUEST_IPV4}\t{name}\n{HOST_ALIAS_ADDRESS}\t{HOST_ALIAS}\n{more}"
+        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{IPV6_GROUPS}{GUEST_IPV4}\t{name}\n{HOST_ALIAS_ADDRESS}\t{HOST_ALIAS}\n{more}"
     );
     let search =
         if search_domains.is_empty() { String::new() } else { format!("search {}\n", search_domains.join(" ")) };

@@ -8,12 +8,15 @@ use std::arch::asm;
 use std::ffi::{CString, c_char, c_long};
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use berth_runtime::fd::Fd;
+use berth_runtime::pidfd::Pidfd;
 use libc::*;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sched::CloneFlags;
 use tokio::io::AsyncReadExt;
 
 const STACK: usize = 16 << 10;
@@ -32,6 +35,15 @@ pub struct Program {
     pub stdio: [OwnedFd; 3],
     pub terminal: bool,
     pub limits: Vec<Limit>,
+    pub namespaces: Namespaces,
+}
+
+/// Those of process ids, mounts and cgroups.
+#[derive(Debug, Clone)]
+pub enum Namespaces {
+    Agents,
+    New,
+    Of(Arc<Pidfd>),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -64,6 +76,18 @@ pub struct Starting {
 }
 
 pub fn start(program: Program, cgroup: BorrowedFd<'_>) -> io::Result<Starting> {
+    let Namespaces::Of(init) = &program.namespaces else { return clone(program, cgroup) };
+    // A process stays among the process ids that it is born in, so those are chosen by its parent.
+    let own = Pidfd::open(std::process::id() as i32)?;
+    nix::sched::setns(init.as_fd(), CloneFlags::CLONE_NEWPID)?;
+    let started = clone(program, cgroup);
+    // Until then, it can start no thread.
+    nix::sched::setns(own, CloneFlags::CLONE_NEWPID).expect("the agent can return to its own process ids");
+    started
+}
+
+fn clone(program: Program, cgroup: BorrowedFd<'_>) -> io::Result<Starting> {
+    let new_ids = if matches!(program.namespaces, Namespaces::New) { CLONE_NEWPID as u64 } else { 0 };
     let (report, far_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let report = Fd::from_nonblocking(report)?;
     let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr() as usize).chain([0]).collect();
@@ -71,7 +95,7 @@ pub fn start(program: Program, cgroup: BorrowedFd<'_>) -> io::Result<Starting> {
     let plan =
         Box::new(Plan { program, argv, env, report: far_end.as_raw_fd(), stack: Vec::with_capacity(STACK / 16) });
     // `struct clone_args`: flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid and its size, cgroup.
-    let flags = CLONE_VM as u64 | CLEAR_SIGHAND | INTO_CGROUP;
+    let flags = CLONE_VM as u64 | CLEAR_SIGHAND | INTO_CGROUP | new_ids;
     let arguments =
         [flags, 0, 0, 0, SIGCHLD as u64, plan.stack.as_ptr() as u64, STACK as u64, 0, 0, 0, cgroup.as_raw_fd() as u64];
     let result: c_long;
@@ -105,12 +129,12 @@ impl Starting {
 
 /// # Safety
 ///
-/// The arguments must be valid for that system call.
+/// The arguments must be valid for that system call. Any fifth is zero.
 unsafe fn call(number: c_long, [a, b, c, d]: [usize; 4]) -> Result<(), i32> {
     let result: c_long;
     // SAFETY: the caller vouches for the arguments, and every register that the kernel changes is named.
     unsafe {
-        asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, out("rcx") _, out("r11") _, options(nostack));
+        asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") 0_usize, out("rcx") _, out("r11") _, options(nostack));
     }
     if result < 0 { Err(-result as i32) } else { Ok(()) }
 }
@@ -126,12 +150,36 @@ extern "C" fn child(plan: &Plan) -> ! {
     }
 }
 
+fn enter(namespaces: &Namespaces) -> Result<(), i32> {
+    const KINDS: usize = (CLONE_NEWNS | CLONE_NEWCGROUP) as usize;
+    // SAFETY: each pointer below is null or leads to a constant string, as the call expects.
+    let run = |number, arguments| unsafe { call(number, arguments) };
+    match namespaces {
+        Namespaces::Agents => return Ok(()),
+        Namespaces::Of(init) => return run(SYS_setns, [init.as_fd().as_raw_fd() as usize, KINDS, 0, 0]),
+        Namespaces::New => run(SYS_unshare, [KINDS, 0, 0, 0])?,
+    }
+    let [proc, sys, cgroups, proc_kind, cgroup_kind] =
+        [c"/proc", c"/sys", c"/sys/fs/cgroup", c"proc", c"cgroup2"].map(|text| text.as_ptr() as usize);
+    for agents_own in [proc, sys] {
+        run(SYS_mount, [0, agents_own, 0, (MS_PRIVATE | MS_REC) as usize])?;
+    }
+    // The cgroups are mounted twice: `work`, over their root.
+    for _ in 0..2 {
+        run(SYS_umount2, [cgroups, MNT_DETACH as usize, 0, 0])?;
+    }
+    let flags = (MS_NOSUID | MS_NODEV | MS_NOEXEC) as usize;
+    run(SYS_mount, [proc_kind, proc, proc_kind, flags])?;
+    run(SYS_mount, [cgroup_kind, cgroups, cgroup_kind, flags])
+}
+
 fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> {
     let program = &plan.program;
     // SAFETY: each pointer below leads to a value on this stack or in `plan`, of the type that the call expects.
     let run = |step, number, arguments| unsafe { call(number, arguments) }.map_err(|errno| (step, errno));
     let prepare = |number, arguments| run(Step::Prepare, number, arguments);
     let (zeros, open_files) = ([0_u64; 4], [65536_u64, 1 << 20]);
+    enter(&program.namespaces).map_err(|errno| (Step::Prepare, errno))?;
     prepare(SYS_setsid, [0; 4])?;
     for (target, source) in program.stdio.iter().enumerate() {
         prepare(SYS_dup2, [source.as_raw_fd() as usize, target, 0, 0])?;

@@ -1,9 +1,10 @@
-//! A channel that carries a plain byte stream: a forwarded port, or a connection out of the guest.
+//! A channel that carries a plain byte stream or a flow of datagrams: a forwarded port, or a connection out of the guest.
 
 use berth_protocol::Message;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
 use berth_runtime::relay::{End, relay};
+use berth_runtime::udp::Endpoint;
 
 use crate::vsock_buffers::Window;
 
@@ -12,5 +13,11 @@ pub async fn join(link: &mut Link, socket: Fd) {
     if link.send(Message::Accepted).await.is_ok() {
         let window = Window::of(link);
         relay(socket, link, End::Guest, |_, frame| window.note(frame)).await;
+    }
+}
+
+pub async fn join_flow(link: &mut Link, endpoint: Endpoint) {
+    if link.send(Message::Accepted).await.is_ok() {
+        endpoint.relay(link, End::Guest, |_, _| {}).await;
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use berth_protocol::{TaskReport, accounts::entries, clip};
 use nix::errno::Errno;
 
-use crate::accounts;
+use crate::files::read_text;
 
 const MAX_COMMAND: usize = 300;
 const MAX_USER: usize = 32;
@@ -40,7 +40,7 @@ fn members() -> io::Result<Vec<(u32, String)>> {
 }
 
 pub fn list(most: usize) -> io::Result<Vec<Task>> {
-    let passwd = accounts::read("/etc/passwd");
+    let passwd = read_text("/etc/passwd");
     let task = |(pid, cgroup)| Some(Task { cgroup, report: describe(pid, &passwd)? });
     Ok(members()?.into_iter().filter_map(task).take(most).collect())
 }

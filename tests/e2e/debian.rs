@@ -111,7 +111,7 @@ fn package_tools_and_a_compiler_work_over_the_network_and_a_share() {
     let listener = berth_runtime::accept::listen_tcp("0.0.0.0:9".parse().unwrap()).unwrap();
     let flood = "import socket, time
 udp = socket.socket(type=socket.SOCK_DGRAM)
-for _ in range(2000): udp.sendto(b'ok\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\1a\\4test\\0\\0\\1\\0\\1', ('127.0.0.11', 53))
+for _ in range(2000): udp.sendto(b'ok\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\1a\\4test\\0\\0\\1\\0\\1', ('192.168.127.1', 53))
 held = []
 try:
     while True: held.append(socket.create_connection(('93.184.216.1', 9)))

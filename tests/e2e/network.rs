@@ -166,7 +166,11 @@ fn a_source_port_can_be_used_again_for_another_address() {
     let (home, _names) = networked("--net public");
     // The server closes first, and the kernel stops tracking each connection while its TIME_WAIT lasts.
     let script = "cd /proc/sys/net; echo 4000 4000 >ipv4/ip_local_port_range
-        echo 0 >netfilter/nf_conntrack_tcp_timeout_time_wait
+        for namespace in $(find /proc/1/fd -type l); do
+            case $(readlink $namespace) in net:*)
+                nsenter -n$namespace sh -c 'echo 0 >/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_time_wait' || exit
+            esac
+        done
         for last in $(seq 20); do nc -w 60 93.184.216.$last 80 -e sh -c 'cat >>/heard' || exit; done
         cut -d . -f 4 /heard";
     assert_eq!(home.guest(script).ok(), seq(20));
@@ -186,4 +190,20 @@ fn a_dial_whose_channel_cannot_be_opened_is_refused() {
     listener.accept().unwrap();
     let ran = program.finish();
     assert!(ran.err.contains("refused"), "{}", ran.err);
+}
+
+#[test]
+fn programs_have_every_port_and_their_namespaces_obey_the_policy() {
+    let (home, _names) = networked("--allow good.test:80");
+    home.serve(53, "nc -ll -p 53 -e echo own");
+    home.serve(15, "nc -ll -p 15 -e echo own");
+    let script = "set -e; nc 127.0.0.1 53; nc 192.168.127.2 15
+        unshare -n sleep 999 >/dev/null 2>&1 &
+        until [ $(readlink /proc/$!/ns/net) != $(readlink /proc/1/ns/net) ]; do sleep 0.05; done
+        ip link add type veth; ip link set veth1 netns $!; ip address add 10.9.0.1/24 dev veth0; ip link set veth0 up
+        echo 1 >/proc/sys/net/ipv4/ip_forward
+        nsenter -t $! -n sh -c 'ip address add 10.9.0.2/24 dev veth1; ip link set veth1 up; ip route add default via 10.9.0.1
+            nc good.test 80; nc 93.184.216.9 80 2>&1 | grep -o refused'";
+    assert_eq!(home.guest(script).ok(), "own\nown\n93.184.216.1\nrefused\n");
+    home.lists("channels -a s", json!({ "target": "93.184.216.9:80", "reason": "denied" }));
 }

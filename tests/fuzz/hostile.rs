@@ -2,6 +2,7 @@
 //! With `BERTH_CORPUS` set, it also writes its valid inputs there for `scripts/fuzz` to start from.
 
 mod files;
+mod secrets;
 mod targets;
 
 use berth_protocol::{Attached, Frame, Message, Stream};
@@ -44,6 +45,9 @@ fn valid_input(target: &str) -> Vec<u8> {
                 .concat()
         }
         "files" => files::valid_steps(),
+        "greeting" => secrets::valid_greeting(),
+        "http1" => secrets::valid_http1(),
+        "http2" => secrets::valid_http2(),
         "dns" => b"ok\x01\0\0\x01\0\0\0\0\0\0\x01b\x01a\0\0\x01\0\x01".into(),
         "snapshot" => vec![1, 1, 0, 1, 4, 0, 0, 0, 0],
         _ => tar(&[
@@ -72,6 +76,15 @@ fn damaged_input_panics_no_parser() {
             assert!(std::panic::catch_unwind(|| target(&input)).is_ok(), "{name}: {input:?}");
         }
     }
+}
+
+#[test]
+fn the_valid_inputs_for_secrets_reach_the_code_that_matters() {
+    use berth_secrets::{Greeting, GreetingReader, Version};
+    let greeting = Greeting::Tls { name: Some("a.test".into()), speaks_http: true };
+    assert_eq!(GreetingReader::default().read(&secrets::valid_greeting()), greeting);
+    assert_eq!(secrets::uses(Version::Http1, &secrets::valid_http1()), 2);
+    assert_eq!(secrets::uses(Version::Http2, &secrets::valid_http2()), 1);
 }
 
 fn import(layer: &[u8], max_bytes: u64) -> Result<(), berth::image::Error> {

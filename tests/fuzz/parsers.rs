@@ -3,6 +3,8 @@
 
 #[allow(dead_code, reason = "only the seeded test uses its valid input")]
 mod files;
+#[allow(dead_code, reason = "only the seeded test uses its valid input")]
+mod secrets;
 mod targets;
 
 static TARGET: std::sync::LazyLock<targets::Target> = std::sync::LazyLock::new(|| {

@@ -11,7 +11,7 @@ use berth_vmm::virtio::{Device, balloon::Balloon, block::Block, fs::Fs};
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 11] = [
     ("queues", queues),
     ("vsock", vsock),
     ("frames", frames),
@@ -20,6 +20,9 @@ pub const TARGETS: [(&str, Target); 8] = [
     ("layers", layers),
     ("copy", copy),
     ("snapshot", snapshot),
+    ("greeting", crate::secrets::greeting),
+    ("http1", |input| crate::secrets::requests(berth_secrets::Version::Http1, input)),
+    ("http2", |input| crate::secrets::requests(berth_secrets::Version::Http2, input)),
 ];
 
 fn file(bytes: &[u8], len: u64) -> std::fs::File {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_client::image::{Reference, Source};
-use berth_client::{Name, Port, Position, text};
+use berth_client::{GuestPort, Name, Port, Position, Transport, text};
 use clap::{Args, Parser, Subcommand};
 
 use crate::example::example;
@@ -42,8 +42,9 @@ pub struct Format {
     pub json: bool,
 }
 
-fn guest_port(text: &str) -> Result<u16, &'static str> {
-    text.strip_suffix("/tcp").unwrap_or(text).parse().map_err(|_| "write a TCP port, such as 80")
+fn guest_port(text: &str) -> Result<GuestPort, &'static str> {
+    let (number, transport) = Transport::split_off(text);
+    Ok(GuestPort { number: number.parse().map_err(|_| "write a port, such as 80 or 53/udp")?, transport })
 }
 
 // Deferred, so that a start builds the options of one command only.
@@ -120,7 +121,7 @@ pub enum Command {
         sandbox: Name,
         /// Print only the host's addresses for this one
         #[arg(value_parser = guest_port)]
-        guest_port: Option<u16>,
+        guest_port: Option<GuestPort>,
     },
     /// List a sandbox's processes
     #[command(after_help = example!("procs --json dev"))]
@@ -265,7 +266,7 @@ pub enum Command {
     Forward {
         sandbox: Name,
         /// Host port 0 picks a free one
-        #[arg(value_name = "[[ADDRESS:]HOST_PORT:]GUEST_PORT")]
+        #[arg(value_name = "[[ADDRESS:]HOST_PORT:]GUEST_PORT[/udp]")]
         port: Port,
     },
     /// Fetch an image into the store

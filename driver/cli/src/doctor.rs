@@ -95,6 +95,9 @@ fn program(name: &str, remedy: &str) -> Finding {
 
 fn guest_kernel(client: &Client) -> Finding {
     match kernel::find(client.settings(), client.host(), None) {
+        Ok(path) if path == kernel::released(client.settings()) => {
+            Finding::Good(format!("{}, an older one; for containers in a guest, run `berth setup`", path.display()))
+        }
         Ok(path) => found(&path),
         Err(error) => Finding::Lacking(error.to_string()),
     }

@@ -117,7 +117,7 @@ pub fn object(value: &impl Serialize, as_json: bool) -> Result<()> {
 
 pub fn sandboxes(infos: &[SandboxInfo], style: &Style) -> Result<()> {
     let row = |info: &SandboxInfo| {
-        let ports: Vec<_> = info.ports.iter().map(|port| format!("{}->{}", port.host, port.guest)).collect();
+        let ports: Vec<_> = info.ports.iter().map(|port| format!("{}->{}", port.host, port.in_guest())).collect();
         [
             word(&info.name),
             word(info.state),
@@ -161,15 +161,18 @@ pub async fn inspect(client: &Client, name: &berth_client::Name, style: &ObjectS
     style.print(&info, &aliases)
 }
 
-pub fn ports(info: &SandboxInfo, guest_port: Option<u16>) -> Result<()> {
+pub fn ports(info: &SandboxInfo, guest_port: Option<berth_client::GuestPort>) -> Result<()> {
     let Some(wanted) = guest_port else {
-        return info.ports.iter().try_for_each(|port| say(format_args!("{}/tcp -> {}", port.guest, port.host)));
+        return info
+            .ports
+            .iter()
+            .try_for_each(|port| say(format_args!("{}/{} -> {}", port.guest, port.transport, port.host)));
     };
-    if !info.ports.iter().any(|port| port.guest == wanted) {
+    if !info.ports.iter().any(|port| port.in_guest() == wanted) {
         let name = &info.name;
         anyhow::bail!("sandbox {name} is {} and does not publish port {wanted}; see `berth update -p`", info.state);
     }
-    info.ports.iter().filter(|port| port.guest == wanted).try_for_each(|port| say(port.host))
+    info.ports.iter().filter(|port| port.in_guest() == wanted).try_for_each(|port| say(port.host))
 }
 
 pub async fn tasks(sandbox: &Sandbox, as_json: bool) -> Result<()> {

@@ -50,6 +50,10 @@ pub struct RunArgs {
     /// Run this instead of the image's entrypoint
     #[arg(long, value_name = "PROGRAM")]
     pub entrypoint: Option<String>,
+    /// With =false, make the main process PID 1 [default: false for /init, /sbin/init and systemd]
+    #[arg(long, value_name = "true|false", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(hide_possible_values = true, ignore_case = true, value_parser = clap::builder::BoolishValueParser::new())]
+    pub init: Option<bool>,
     #[command(flatten)]
     pub attachment: Attachment,
     #[command(flatten)]

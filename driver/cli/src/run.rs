@@ -53,11 +53,11 @@ fn main_command(config: &Config, entrypoint: Option<String>, command: Vec<String
 }
 
 pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
-    let RunArgs { name, rm, entrypoint, attachment, shape, words } = *arguments;
+    let RunArgs { name, rm, entrypoint, init, attachment, shape, words } = *arguments;
     let (source, command) = split_command(&words);
     let auto_remove = rm || (name.is_none() && !attachment.detach);
     let pull = shape.pull;
-    let mut options = Options { auto_remove, ..shape.options(client, name)? };
+    let mut options = Options { auto_remove, init, ..shape.options(client, name)? };
     let image = prepare(client, &options, &source.parse()?, pull)?;
     let argv = main_command(&image.record.config, entrypoint, command);
     if argv.is_empty() {

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, bail};
 use berth_client::user_input::{self, Mount};
 use berth_client::{
     Changes, Client, Cpus, EngineChoice, Expiry, HOST_ALIAS_ADDRESS, Limit, LogLevel, Name, Network, OnExpire, Options,
-    Port, Rule, check_options, text,
+    Port, Rule, check_options, secrets, text,
 };
 use clap::{Args, ValueEnum};
 
@@ -63,17 +63,23 @@ pub struct Changeable {
     #[arg(long, value_name = "SIZE", value_parser = text::size)]
     disk: Option<u64>,
     /// Lead a host port, on loopback unless an address is given, to a guest port
-    #[arg(short, long, value_name = "[ADDRESS:]HOST:GUEST")]
+    #[arg(short, long, value_name = "[ADDRESS:]HOST:GUEST[/udp]")]
     publish: Vec<Port>,
     /// What the guest can reach [default: public]
     #[arg(long, alias = "network", value_name = "none|public")]
     net: Option<Network>,
     /// Reach only these: a name, *.name, an address, a CIDR range, or `public` for every public address
-    #[arg(long, value_name = "HOST[:PORT]")]
+    #[arg(long, value_name = "[udp:]HOST[:PORT]")]
     allow: Vec<Rule>,
     /// Never reach these, whatever is allowed
-    #[arg(long, value_name = "HOST[:PORT]|none")]
+    #[arg(long, value_name = "[udp:]HOST[:PORT]|none")]
     deny: Vec<Rule>,
+    /// Keep the value of the variable NAME on the host, and put it into the guest's HTTPS requests to these hosts
+    #[arg(long, value_name = "NAME@HOST[:PORT][,HOST…]")]
+    secret: Vec<String>,
+    /// Let the authorities in this PEM file vouch for the secrets' hosts
+    #[arg(long, value_name = "FILE")]
+    secret_ca: Vec<PathBuf>,
     /// Attach a label
     #[arg(short, long, value_name = "K=V")]
     label: Vec<String>,
@@ -122,7 +128,9 @@ fn denials(mut rules: Vec<Rule>) -> Result<Option<Vec<Rule>>> {
 }
 
 impl Changeable {
-    pub fn changes(self) -> Result<Changes> {
+    /// A secret's value is looked for in `variables` before this process's.
+    pub fn changes(self, variables: &[(String, String)]) -> Result<Changes> {
+        let secret = |text: &String| secrets::from_variables(text, variables);
         let network = match (self.net, self.allow) {
             (net, allow) if allow.is_empty() => net,
             (Some(Network { public: false, .. }), _) => {
@@ -140,6 +148,8 @@ impl Changeable {
             network,
             deny: denials(self.deny)?,
             publish: self.publish,
+            secrets: self.secret.iter().map(secret).collect::<Result<_, _>>()?,
+            secret_authorities: Some(secrets::authorities(&self.secret_ca)?).filter(|all| !all.is_empty()),
             labels: self.label.iter().map(label).collect(),
             cpus: self.cpus,
             memory: self.memory,
@@ -196,6 +206,9 @@ pub struct Shape {
     /// Dial through this HTTP or SOCKS5 proxy, except for what is in NO_PROXY
     #[arg(long, value_name = "URL|none")]
     proxy: Option<String>,
+    /// Make the guest trust the authorities in this PEM file, such as a company's
+    #[arg(long, value_name = "FILE")]
+    trust_ca: Vec<PathBuf>,
     /// What the main process gets on a stop [default: the image's, or TERM]
     #[arg(long, value_name = "SIGNAL", value_parser = text::signal)]
     stop_signal: Option<u8>,
@@ -239,13 +252,14 @@ fn hosts_line(text: &str) -> Result<String> {
 impl Shape {
     pub fn options(self, client: &Client, name: Option<Name>) -> Result<Options> {
         let defaults = client.options();
-        let asked = self.changeable.changes()?;
+        let env = self.context.variables()?;
+        let asked = self.changeable.changes(&env)?;
         let limit = |time: Option<Duration>| time.filter(|time| !time.is_zero());
         let mut options = Options {
             name,
             memory: asked.memory.unwrap_or(defaults.memory),
             disk: asked.disk.unwrap_or(defaults.disk),
-            env: self.context.variables()?,
+            env,
             workdir: self.context.workdir,
             user: self.context.user,
             hostname: self.hostname,
@@ -270,6 +284,9 @@ impl Shape {
             dns_search: self.dns_search,
             deny: asked.deny.unwrap_or_default(),
             proxy: self.proxy.map_or(Ok(defaults.proxy.clone()), |url| user_input::proxy(&url))?,
+            secrets: asked.secrets,
+            secret_authorities: asked.secret_authorities.unwrap_or_default(),
+            authorities: secrets::authorities(&self.trust_ca)?,
             ..defaults
         };
         options.fixtures.hosts = self.add_host;
@@ -284,6 +301,7 @@ impl Shape {
             }
         }
         check_options(&options)?;
+        options.check_secret_hosts()?;
         Ok(options)
     }
 }

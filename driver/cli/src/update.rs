@@ -13,8 +13,11 @@ pub struct UpdateArgs {
     #[command(flatten)]
     changeable: Changeable,
     /// Stop publishing this port of the guest
-    #[arg(long, value_name = "GUEST_PORT")]
+    #[arg(long, value_name = "GUEST_PORT[/udp]")]
     publish_rm: Vec<Port>,
+    /// Take a secret away
+    #[arg(long, value_name = "NAME")]
+    secret_rm: Vec<String>,
     /// Take a label away
     #[arg(long, value_name = "KEY")]
     label_rm: Vec<String>,
@@ -34,10 +37,12 @@ fn without_default(option: Arg) -> Arg {
 /// Returns the exit status.
 pub async fn run(
     client: &Client,
-    UpdateArgs { changeable, publish_rm, label_rm, sandboxes }: UpdateArgs,
+    UpdateArgs { changeable, publish_rm, secret_rm, label_rm, sandboxes }: UpdateArgs,
 ) -> Result<u8> {
-    let unpublish = publish_rm.iter().map(|port| port.guest).collect();
-    let changes = Changes { unpublish, unlabel: label_rm, ..changeable.changes()? };
+    let mut changes = Changes { remove_secrets: secret_rm, unlabel: label_rm, ..changeable.changes(&[])? };
+    for port in publish_rm {
+        changes.unpublish(port.in_guest());
+    }
     if changes == Changes::default() {
         bail!("there is nothing to change; `berth update --help` lists the options");
     }

@@ -14,6 +14,8 @@ use crate::host::Host;
 use crate::settings::Settings;
 
 pub const CONFIG: &str = include_str!("../../../images/kernel.config");
+/// The key of the configuration that berth was first released with. Its kernel does all but run containers and 32 bits.
+const RELEASED_KEY: &str = "dab57a96557e169c";
 const DEBIAN_SOURCE: &str = "/usr/src/linux-source-6.12.tar.xz";
 const TOOLS: &str = "gcc, make, flex, bison, bc, xz and libelf's headers";
 const QUOTED_LINES: usize = 5;
@@ -28,25 +30,34 @@ pub fn cached(settings: &Settings) -> PathBuf {
     settings.cache.join("kernel").join(&key.hex()[..16]).join("vmlinux")
 }
 
-/// Removes the kernels that other versions of berth have built, unless the setting or a sandbox names one.
+/// Where an older berth has built its kernel, which serves until `berth setup` is run again.
+pub fn released(settings: &Settings) -> PathBuf {
+    settings.cache.join("kernel").join(RELEASED_KEY).join("vmlinux")
+}
+
+fn default_kernel(settings: &Settings) -> Option<PathBuf> {
+    let if_built = |path: PathBuf| path.exists().then_some(path);
+    if_built(cached(settings)).or_else(|| settings.packaged("vmlinux")).or_else(|| if_built(released(settings)))
+}
+
+/// Removes the kernels that other versions of berth have built, unless one is in use.
 pub(crate) fn prune(settings: &Settings, named: &[PathBuf]) -> Result {
     let folder = settings.cache.join("kernel");
     Staging::sweep(&folder)?;
-    let own = cached(settings);
-    let is_needed =
-        |entry: &Path| named.iter().chain(&settings.kernel).chain([&own]).any(|path| path.starts_with(entry));
+    let own = default_kernel(settings);
+    let is_needed = |entry: &Path| named.iter().chain(&settings.kernel).chain(&own).any(|path| path.starts_with(entry));
     let built = files::entries(&folder)?.into_iter().filter(|entry| entry.path.join("vmlinux").exists());
     built
         .filter(|entry| !entry.name.starts_with('.') && !is_needed(&entry.path))
         .try_for_each(|entry| files::remove_tree(&entry.path))
 }
 
-/// The kernel to boot: the one asked for, the setting's, the one built here, or the package's.
+/// The kernel to boot: the one asked for, the setting's, the one built here, the package's, or the older berth's.
 pub fn find(settings: &Settings, host: &dyn Host, asked: Option<&Path>) -> Result<PathBuf> {
     let unusable = |message: String| Error::new(Code::NoKernel, message);
     let path = match asked.or(settings.kernel.as_deref()) {
         Some(named) => Some(named.to_owned()),
-        None => Some(cached(settings)).filter(|built| built.exists()).or_else(|| settings.packaged("vmlinux")),
+        None => default_kernel(settings),
     };
     let Some(path) = path else {
         return Err(unusable("there is no guest kernel yet; run `berth setup`, or name one with --kernel".into()));

@@ -17,6 +17,7 @@ pub mod kernel;
 mod launch;
 mod process;
 mod sandbox;
+pub mod secrets;
 mod settings;
 mod snapshot;
 mod spec;

@@ -302,6 +302,9 @@ impl Sandbox {
 
     /// Listens on the host until the result is dropped or this generation ends.
     pub async fn forward(&self, port: Port) -> Result<Forward> {
+        if !port.transport.is_tcp() {
+            self.require(Capability::Udp)?;
+        }
         let mut link = self.call(Call::Forward(port)).await?;
         Ok(Forward { address: connection::answer(&mut link, self.name()).await?, link })
     }

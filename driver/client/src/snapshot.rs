@@ -15,6 +15,7 @@ use crate::blocking::{self, acquire};
 use crate::client::{Client, Settled};
 use crate::launch::{abandon_if, first_call};
 use crate::sandbox::Sandbox;
+use crate::secrets::{self, copy_authority_key};
 use crate::spec::{new_id, now};
 
 fn damaged(what: &str) -> Error {
@@ -153,7 +154,9 @@ impl Client {
     }
 
     async fn resume(&self, saved: &SavedMachine, name: &Name, may_replace: bool) -> Result<Sandbox> {
-        let taken = self.check(saved)?;
+        let mut taken = self.check(saved)?;
+        let origin = self.home().sandbox(&taken.spec.name);
+        secrets::recover(&mut taken.spec, &origin)?;
         let folder = self.home().sandbox(name);
         let replaces = may_replace && folder.spec().is_ok_and(|present| present.id == taken.spec.id);
         let spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec) }, name, taken.disk_only);
@@ -185,6 +188,7 @@ impl Client {
         }
         fs::rename(folder.restored_disk(), folder.disk()).map_err(at(folder.disk()))?;
         copy_sparse(&saved.ledger(), &folder.ledger())?;
+        copy_authority_key(&saved.authority_key(), &folder.authority_key())?;
         folder.write_spec(spec)?;
         self.recover_volumes(folder, spec).await
     }
@@ -194,6 +198,9 @@ impl Client {
 fn describe(folder: &SandboxFolder, generation: u64, disk_only: bool, staging: &Staging) -> Result {
     let saved = SavedMachine::at(staging.path());
     ImageDisk::link(&folder.image(), &saved.image())?;
+    if !disk_only {
+        copy_authority_key(&folder.authority_key(), &saved.authority_key())?;
+    }
     let spec = Spec { guards_suspension: false, ..folder.spec()? };
     saved.describe(SnapshotDescription { created_at: now(), generation, spec, disk_only })
 }

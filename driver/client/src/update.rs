@@ -20,7 +20,7 @@ impl Client {
     pub async fn update(&self, name: &Name, changes: Changes) -> Result {
         match self.settled(name).await? {
             Settled::Running(sandbox) => {
-                sandbox.require(Capability::Update)?;
+                changes.needs().into_iter().try_for_each(|capability| sandbox.require(capability))?;
                 sandbox.ask(Call::Update(Box::new(changes))).await
             }
             Settled::Ended(folder, _lock) => {

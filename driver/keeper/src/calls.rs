@@ -8,7 +8,7 @@ use berth_model::call::{Call, Envelope};
 use berth_model::ledger::IdKind;
 use berth_model::{
     Capability, ChannelKind, Close, CloseReason, Code, Error, OnDisconnect, Port, ProcessId, ProcessInfo, Refusal,
-    Side, Spec, State, Stats, View, at,
+    Side, Spec, State, Stats, Transport, View, at,
 };
 use berth_protocol::{Answer, CopyJob, Frame, Message, Order, Question, Request};
 use berth_runtime::fd::Fd;
@@ -130,7 +130,10 @@ impl<M: Machine> Server<M> {
                 .await
             }
             Call::Connect { port } => {
-                relay::serve_frames(&self.guest, client, ports::new_channel(port), |_| Request::Connect { port }).await
+                relay::serve_frames(&self.guest, client, ports::new_channel(port, Transport::Tcp), |_| {
+                    Request::Connect { port }
+                })
+                .await
             }
             Call::Forward(port) => self.forward(client, port).await,
             Call::Events => self.follow_events(client).await,

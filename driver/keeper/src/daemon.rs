@@ -26,6 +26,10 @@ pub struct Inherited {
 ///
 /// It forks, so the process must have one thread and must own no descriptor above 2.
 pub unsafe fn main(boot: &str) -> ExitCode {
+    // A keeper starts its helper by the same way in, which every program that can be a keeper has.
+    if boot == berth_secrets::ARGUMENT {
+        return berth_secrets::main();
+    }
     // SAFETY: the caller promises both.
     match unsafe { detach() } {
         // SAFETY: there is still one thread.

@@ -78,13 +78,18 @@ impl<M: Machine> Guest<M> {
 
 /// Awaits the guest's answer. It fails if the client leaves first, or if that takes too long.
 pub async fn in_time<T>(shared: &Shared, client: &Fd, opening: impl Future<Output = T>) -> Result<T, Close> {
-    let mut answer = pin!(unless_hung_up(client, opening));
-    let answer = loop {
+    let answer = answered(shared, unless_hung_up(client, opening)).await?;
+    answer.ok_or_else(|| Close::new(CloseReason::Disconnected, Side::Client))
+}
+
+/// The same, with no client that could leave.
+pub async fn answered<T>(shared: &Shared, opening: impl Future<Output = T>) -> Result<T, Close> {
+    let mut answer = pin!(opening);
+    loop {
         match tokio::time::timeout(OPEN_TIMEOUT, &mut answer).await {
-            Ok(answer) => break answer,
+            Ok(answer) => return Ok(answer),
             Err(_) if shared.read(Generation::is_excused) => {}
             Err(_) => return Err(Close::new(CloseReason::Unanswered, Side::Guest)),
         }
-    };
-    answer.ok_or_else(|| Close::new(CloseReason::Disconnected, Side::Client))
+    }
 }

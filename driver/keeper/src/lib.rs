@@ -23,6 +23,7 @@ mod relay;
 mod room;
 pub mod rules;
 mod run;
+mod secrets;
 mod sessions;
 mod shared;
 mod signals;

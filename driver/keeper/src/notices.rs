@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use berth_model::{Close, Code, Refusal, Side};
+use berth_model::{Close, Code, Refusal, Side, Transport};
 use berth_protocol::{Frame, FrameError, MAX_DETAIL, Message, Notice, clip};
 use berth_runtime::link::{FrameReader, Link, LinkError};
 use berth_runtime::outbox::write_all;
@@ -66,7 +66,8 @@ impl<M: Machine> ControlLink<M> {
     async fn take_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Process(report) => self.shared.update(|rules| rules.process_reported(&report)),
-            Notice::Dial { dial, to } => self.egress.dial(dial, to).await,
+            Notice::Dial { dial, to } => self.egress.dial(dial, to, Transport::Tcp).await,
+            Notice::DialUdp { dial, to } => self.egress.dial(dial, to, Transport::Udp).await,
             Notice::Resolve { query, request, datagram } => self.egress.resolve(query, request, datagram).await,
             Notice::SshOpened { parent, inner, target } => {
                 self.shared

@@ -1,16 +1,19 @@
 //! Host ports that lead to ports in the guest.
 
+use std::convert::Infallible;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use berth_model::{ChannelKind, Code, Error, Port, Result};
+use berth_model::{ChannelKind, Code, Error, GuestPort, Port, Result, Transport};
 use berth_protocol::Request;
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::abort;
 use berth_runtime::supervisor::Supervisor;
+use berth_runtime::udp::{Endpoint, Flows, MAX_DATAGRAM};
+use bytes::Bytes;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::sync::watch;
 use tracing::info;
@@ -23,7 +26,13 @@ use crate::rules::NewChannel;
 #[derive(Debug)]
 pub struct Listener {
     route: Route,
-    socket: TcpListener,
+    socket: Socket,
+}
+
+#[derive(Debug)]
+enum Socket {
+    Tcp(TcpListener),
+    Udp(UdpSocket),
 }
 
 #[derive(Debug, Clone)]
@@ -32,6 +41,7 @@ struct Route {
     wanted: SocketAddr,
     host: SocketAddr,
     guest: Arc<AtomicU16>,
+    transport: Transport,
 }
 
 impl Route {
@@ -39,9 +49,15 @@ impl Route {
         self.guest.load(Ordering::Relaxed)
     }
 
+    fn port(&self) -> Port {
+        Port { host: self.host, guest: self.guest(), transport: self.transport }
+    }
+
     /// It can be led to another port of the guest without giving up the host's.
     fn serves(&self, port: &Port) -> bool {
-        if port.host.port() == 0 {
+        if self.transport != port.transport {
+            false
+        } else if port.host.port() == 0 {
             self.wanted == port.host && self.guest() == port.guest
         } else {
             self.host == port.host
@@ -56,7 +72,7 @@ pub struct Published(Vec<(Route, watch::Sender<()>)>);
 impl Published {
     /// With the host ports that were picked.
     pub fn list(&self) -> Vec<Port> {
-        self.0.iter().map(|(route, _)| Port { host: route.host, guest: route.guest() }).collect()
+        self.0.iter().map(|(route, _)| route.port()).collect()
     }
 
     pub fn bind_missing(&self, ports: &[Port]) -> Result<Vec<Listener>> {
@@ -67,7 +83,7 @@ impl Published {
     pub fn serve<M: Machine>(&mut self, listeners: Vec<Listener>, guest: &Guest<M>, supervisor: &Supervisor) {
         for listener in listeners {
             let (close, mut closing) = watch::channel(());
-            let name = format!("port {}", listener.route.guest());
+            let name = format!("port {}", listener.route.port().in_guest());
             self.0.push((listener.route.clone(), close));
             let serving = listener.serve(guest.clone());
             supervisor.watch_unless_done(name, async move {
@@ -93,8 +109,8 @@ impl Published {
     }
 }
 
-pub fn new_channel(guest_port: u16) -> NewChannel {
-    NewChannel::to(ChannelKind::Forward, &format!("port {guest_port}"))
+pub fn new_channel(number: u16, transport: Transport) -> NewChannel {
+    NewChannel::to(ChannelKind::Forward, &format!("port {}", GuestPort { number, transport }))
 }
 
 impl Listener {
@@ -105,13 +121,18 @@ impl Listener {
     }
 
     fn try_bind(wanted: Port) -> io::Result<Self> {
-        let socket = accept::listen_tcp(wanted.host)?;
-        setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
-        // Connections inherit this, so that even one which a dying keeper has only just accepted is reset.
-        abort(&socket);
-        let host = socket.local_addr()?;
-        info!(%host, guest = wanted.guest, "listening");
-        Ok(Self { route: Route { wanted: wanted.host, host, guest: Arc::new(wanted.guest.into()) }, socket })
+        let socket = match wanted.transport {
+            Transport::Tcp => Socket::Tcp(listen_tcp(wanted.host)?),
+            Transport::Udp => Socket::Udp(UdpSocket::bind(wanted.host)?),
+        };
+        let host = match &socket {
+            Socket::Tcp(socket) => socket.local_addr()?,
+            Socket::Udp(socket) => socket.local_addr()?,
+        };
+        info!(%host, guest = %wanted.in_guest(), "listening");
+        let route =
+            Route { wanted: wanted.host, host, guest: Arc::new(wanted.guest.into()), transport: wanted.transport };
+        Ok(Self { route, socket })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -120,23 +141,45 @@ impl Listener {
 
     /// Returns only if the listener is broken for good.
     pub async fn serve<M: Machine>(self, guest: Guest<M>) -> io::Error {
-        let forward = |socket: Fd| {
-            let port = self.route.guest();
-            match guest.shared.open_channel(new_channel(port)) {
-                Ok(channel) => {
-                    let guest = guest.clone();
-                    tokio::spawn(
-                        async move { relay::serve_tcp(&guest, &channel, socket, Request::Connect { port }).await },
-                    );
-                }
-                // That resets it. The event log has the reason.
-                Err(_) => drop(socket),
-            }
+        let Err(error) = match self.socket {
+            Socket::Tcp(socket) => serve_tcp(socket, &self.route, &guest).await,
+            Socket::Udp(socket) => serve_udp(socket, &self.route, &guest).await,
         };
-        match Fd::new(self.socket) {
-            Ok(socket) => accept::serve(&socket, forward).await,
-            Err(error) => error,
-        }
+        error
+    }
+}
+
+fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = accept::listen_tcp(address)?;
+    setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
+    // Connections inherit this, so that even one which a dying keeper has only just accepted is reset.
+    abort(&socket);
+    Ok(socket)
+}
+
+async fn serve_tcp<M: Machine>(listener: TcpListener, route: &Route, guest: &Guest<M>) -> io::Result<Infallible> {
+    let forward = |socket: Fd| {
+        let port = route.guest();
+        // Dropping the socket resets it. The event log has the reason.
+        let Ok(channel) = guest.shared.open_channel(new_channel(port, Transport::Tcp)) else { return };
+        let guest = guest.clone();
+        tokio::spawn(async move { relay::serve_tcp(&guest, &channel, socket, Request::Connect { port }).await });
+    };
+    Err(accept::serve(&Fd::new(listener)?, forward).await)
+}
+
+/// Each sender's flow is a channel. Those end with this.
+async fn serve_udp<M: Machine>(socket: UdpSocket, route: &Route, guest: &Guest<M>) -> io::Result<Infallible> {
+    socket.set_nonblocking(true)?;
+    let socket = Arc::new(tokio::net::UdpSocket::from_std(socket)?);
+    let (mut flows, mut buffer) = (Flows::default(), vec![0; MAX_DATAGRAM]);
+    loop {
+        let (len, peer) = socket.recv_from(&mut buffer).await?;
+        let port = route.guest();
+        let Some(inbox) = flows.deliver((peer, port), Bytes::copy_from_slice(&buffer[..len])) else { continue };
+        let Ok(channel) = guest.shared.open_channel(new_channel(port, Transport::Udp)) else { continue };
+        let (guest, flow) = (guest.clone(), Endpoint::with_inbox(&socket, peer, inbox));
+        tokio::spawn(async move { relay::serve_udp(&guest, &channel, flow, Request::ConnectUdp { port }).await });
     }
 }
 
@@ -148,10 +191,9 @@ mod tests {
 
     #[test]
     fn a_connection_that_is_dropped_as_soon_as_it_is_accepted_is_reset() {
-        let listener = Listener::bind("0:7".parse().unwrap()).unwrap();
-        let mut client = std::net::TcpStream::connect(listener.address()).unwrap();
-        listener.socket.set_nonblocking(false).unwrap();
-        drop(listener.socket.accept().unwrap());
+        let listener = listen_tcp("127.0.0.1:0".parse().unwrap()).unwrap();
+        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        drop(listener.accept().unwrap());
         assert_eq!(client.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     }
 }

@@ -7,10 +7,11 @@ use berth_protocol::{Frame, Message, Request};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link, LinkError};
 use berth_runtime::relay::{End, abort, close_cleanly, relay, unless_hung_up};
+use berth_runtime::udp::Endpoint;
 use berth_store::output::StoredFrames;
 use tracing::debug;
 
-use crate::guest::{Guest, OpenError, Opened, in_time};
+use crate::guest::{Guest, OpenError, Opened, answered, in_time};
 use crate::machine::Machine;
 use crate::rules::{ChannelId, Need, NewChannel};
 use crate::shared::OpenChannel;
@@ -159,28 +160,72 @@ async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut F
 /// Until the guest has ended its direction, closing that socket resets it. So a cut stream never looks whole, even if
 /// the keeper is killed.
 pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, socket: Fd, request: Request) -> Close {
-    abort(&socket);
+    conclude(guest, channel, async {
+        let mut link = open_tcp(guest, channel, &socket, &request).await?;
+        Ok(relay_socket(guest, channel, &mut link, socket, |_| {}).await)
+    })
+    .await
+}
+
+/// Serves a channel whose host end is a flow of datagrams, and returns why it closed.
+pub async fn serve_udp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, flow: Endpoint, request: Request) -> Close {
+    conclude(guest, channel, async {
+        let mut link = accepted(channel, answered(&guest.shared, guest.open(&request)).await?)?;
+        // A frame that is refused here ends the relay too.
+        let count = |from, frame: &Frame| drop(channel.note(from, frame));
+        Ok(guest.explain(flow.relay(&mut link, End::Client, count).await).await)
+    })
+    .await
+}
+
+/// Closes the channel with the reason that `relay` ends or fails with, unless the generation ends first.
+pub async fn conclude<M: Machine>(
+    guest: &Guest<M>,
+    channel: &OpenChannel,
+    relay: impl Future<Output = Result<Close, Close>>,
+) -> Close {
     let close = tokio::select! {
         biased;
         close = guest.shared.finished() => close,
-        close = relay_tcp(guest, channel, &socket, &request) => close,
+        relayed = relay => relayed.unwrap_or_else(|close| close),
     };
     channel.close(close)
 }
 
-async fn relay_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, socket: &Fd, request: &Request) -> Close {
-    let Opened { mut link, first, .. } = match in_time(&guest.shared, socket, guest.open(request)).await {
-        Ok(Ok(opened)) => opened,
-        Ok(Err(OpenError::NotSent(refusal))) => return Close::new(CloseReason::Refused, Side::Host).because(refusal),
-        Ok(Err(OpenError::Lost(close))) | Err(close) => return close,
-    };
-    if let Ok(Some(close)) | Err(close) = channel.note(Side::Guest, &first) {
-        return close;
-    }
+/// Returns the link once the guest has accepted the channel.
+pub async fn open_tcp<M: Machine>(
+    guest: &Guest<M>,
+    channel: &OpenChannel,
+    socket: &Fd,
+    request: &Request,
+) -> Result<Link, Close> {
+    abort(socket);
+    accepted(channel, in_time(&guest.shared, socket, guest.open(request)).await?)
+}
+
+fn accepted(channel: &OpenChannel, opened: Result<Opened, OpenError>) -> Result<Link, Close> {
+    let Opened { link, first, .. } = opened.map_err(|error| match error {
+        OpenError::NotSent(refusal) => Close::new(CloseReason::Refused, Side::Host).because(refusal),
+        OpenError::Lost(close) => close,
+    })?;
+    channel.note(Side::Guest, &first)?.map_or(Ok(link), Err)
+}
+
+/// `watch` sees all that the guest sends.
+pub async fn relay_socket<M: Machine>(
+    guest: &Guest<M>,
+    channel: &OpenChannel,
+    link: &mut Link,
+    socket: Fd,
+    watch: impl Fn(&[u8]),
+) -> Close {
     let observe = |from, frame: &Frame| {
+        if let Frame::Output(_, data) = frame {
+            watch(data);
+        }
         if channel.note(from, frame).is_ok() && matches!(frame, Frame::Message(Message::OutputEnd(_))) {
-            close_cleanly(socket);
+            close_cleanly(&socket);
         }
     };
-    guest.explain(relay(socket.clone(), &mut link, End::Client, observe).await).await
+    guest.explain(relay(socket.clone(), link, End::Client, observe).await).await
 }

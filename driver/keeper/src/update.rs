@@ -13,6 +13,7 @@ use crate::guest::Guest;
 use crate::machine::Machine;
 use crate::ports::Published;
 use crate::rules::Need;
+use crate::secrets::Secrets;
 
 pub struct Updates<M> {
     pub guest: Guest<M>,
@@ -22,13 +23,17 @@ pub struct Updates<M> {
     /// Its lock also makes updates take turns.
     pub ports: Mutex<Published>,
     pub policy: watch::Sender<Policy>,
+    pub secrets: Arc<Secrets>,
 }
 
 impl<M: Machine> Updates<M> {
     pub async fn apply(&self, changes: &Changes) -> Result {
         let shared = &self.guest.shared;
         let mut ports = self.ports.lock().await;
-        shared.admit(Need::Staying).await?;
+        let known = self.secrets.list();
+        let changes_variables = !changes.remove_secrets.is_empty()
+            || changes.secrets.iter().any(|new| known.iter().all(|old| old.name != new.name));
+        shared.admit(if changes_variables { Need::Awake } else { Need::Staying }).await?;
         let host_memory = nix::sys::sysinfo::sysinfo()?.ram_total();
         let mut bound = Vec::new();
         let spec = self.folder.change_spec(|spec| {
@@ -49,6 +54,12 @@ impl<M: Machine> Updates<M> {
         ports.keep_only(&spec.options.ports).await;
         ports.serve(bound, &self.guest, &self.supervisor);
         shared.journal(|journal| journal.change_status(|status| status.ports = ports.list()));
+        if changes.concern_secrets() {
+            self.secrets.configure(&spec.options).await?;
+        }
+        if changes_variables {
+            self.secrets.tell_guest(&spec.options).await?;
+        }
         Ok(())
     }
 }

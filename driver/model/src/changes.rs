@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_protocol::Code;
+use berth_protocol::{Capability, Code};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::expiry::OnExpire;
 use crate::name::Name;
-use crate::network::{Network, Rule};
+use crate::network::{Network, Rule, Secret, Transport};
 use crate::options::{Cpus, Options, Shape};
-use crate::port::Port;
+use crate::port::{GuestPort, Port};
 use crate::spec::{DiskKind, Spec};
 
 const MIB: u64 = 1 << 20;
@@ -34,6 +34,16 @@ pub struct Changes {
     pub publish: Vec<Port>,
     /// Ports of the guest.
     pub unpublish: Vec<u16>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unpublish_udp: Vec<u16>,
+    /// Each takes the place of any of its name, and keeps that one's placeholder. With no hosts it keeps those too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub remove_secrets: Vec<String>,
+    /// They take the place of the earlier ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_authorities: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub unlabel: Vec<String>,
     /// These three count from the next boot.
@@ -43,6 +53,27 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// What a keeper must have to make them.
+    pub fn needs(&self) -> Vec<Capability> {
+        let mut rules = self.network.iter().flat_map(|network| &network.allow).chain(self.deny.iter().flatten());
+        let has_udp = rules.any(Rule::is_udp)
+            || self.publish.iter().any(|port| !port.transport.is_tcp())
+            || !self.unpublish_udp.is_empty();
+        let optional = [has_udp.then_some(Capability::Udp), self.concern_secrets().then_some(Capability::Secrets)];
+        [Capability::Update].into_iter().chain(optional.into_iter().flatten()).collect()
+    }
+
+    pub fn concern_secrets(&self) -> bool {
+        !self.secrets.is_empty() || !self.remove_secrets.is_empty() || self.secret_authorities.is_some()
+    }
+
+    pub fn unpublish(&mut self, port: GuestPort) {
+        match port.transport {
+            Transport::Tcp => self.unpublish.push(port.number),
+            Transport::Udp => self.unpublish_udp.push(port.number),
+        }
+    }
+
     /// The spec that results, if a sandbox can be made of that on a host with `host_memory` bytes.
     pub fn apply(&self, mut spec: Spec, host_memory: u64) -> Result<Spec> {
         spec.name = self.name.clone().unwrap_or(spec.name);
@@ -59,6 +90,7 @@ impl Changes {
             options.deny = deny.clone();
         }
         self.change_ports(options)?;
+        self.change_secrets(options)?;
         for key in &self.unlabel {
             if options.labels.remove(key).is_none() {
                 return Err(Error::invalid(format!("it has no label {key:?}; `berth inspect` shows its labels")));
@@ -70,16 +102,45 @@ impl Changes {
     }
 
     fn change_ports(&self, options: &mut Options) -> Result {
-        for guest in &self.unpublish {
-            if options.ports.extract_if(.., |port| port.guest == *guest).count() == 0 {
+        let tcp = self.unpublish.iter().map(|&number| GuestPort { number, transport: Transport::Tcp });
+        let udp = self.unpublish_udp.iter().map(|&number| GuestPort { number, transport: Transport::Udp });
+        for guest in tcp.chain(udp) {
+            if options.ports.extract_if(.., |port| port.in_guest() == guest).count() == 0 {
                 return Err(Error::invalid(format!("its port {guest} is not published; `berth port` lists those")));
             }
         }
         for new in &self.publish {
             if !options.ports.contains(new) {
-                options.ports.retain(|port| port.host != new.host || new.host.port() == 0);
+                options
+                    .ports
+                    .retain(|port| port.host != new.host || port.transport != new.transport || new.host.port() == 0);
                 options.ports.push(*new);
             }
+        }
+        Ok(())
+    }
+
+    fn change_secrets(&self, options: &mut Options) -> Result {
+        for name in &self.remove_secrets {
+            if options.secrets.extract_if(.., |secret| secret.name == *name).count() == 0 {
+                return Err(Error::invalid(format!("it has no secret {name:?}; `berth inspect` lists its secrets")));
+            }
+        }
+        let policy = options.policy();
+        for new in &self.secrets {
+            let old = options.secrets.iter_mut().find(|old| old.name == new.name);
+            // A value can be changed while the network is off.
+            if !old.as_ref().is_some_and(|old| new.hosts.is_empty() || old.has_same_use(new)) {
+                new.check(&policy)?;
+            }
+            match old {
+                Some(old) if new.hosts.is_empty() => old.value = new.value.clone(),
+                Some(old) => *old = Secret { placeholder: old.placeholder.clone(), ..new.clone() },
+                None => options.secrets.push(new.clone()),
+            }
+        }
+        if let Some(authorities) = &self.secret_authorities {
+            options.secret_authorities = authorities.clone();
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::expiry::OnExpire;
 use crate::ledger::{Fate, Record};
 use crate::mounts::NamedVolume;
 use crate::name::Name;
-use crate::network::{Network, Rule};
+use crate::network::{Network, Rule, Secret, SecretValue};
 use crate::options::Shape;
 use crate::port::Port;
 use crate::spec::Spec;
@@ -54,6 +54,10 @@ pub struct SandboxInfo {
     pub deny: Vec<Rule>,
     /// Without its login.
     pub proxy: Option<String>,
+    /// Without their values.
+    pub secrets: Vec<Secret>,
+    /// Its main process is PID 1.
+    pub main_is_init: bool,
 }
 
 impl SandboxInfo {
@@ -62,6 +66,7 @@ impl SandboxInfo {
         let options = spec.options;
         Self {
             suspended: status.suspended,
+            main_is_init: options.main_is_init(),
             ttl_seconds: options.expiry.ttl.map(|time| time.as_secs_f64()),
             idle_seconds: options.expiry.idle.map(|time| time.as_secs_f64()),
             on_expire: options.expiry.action,
@@ -91,6 +96,11 @@ impl SandboxInfo {
             network: options.network,
             deny: options.deny,
             proxy: options.proxy.map(|proxy| proxy.to_string()),
+            secrets: options
+                .secrets
+                .into_iter()
+                .map(|secret| Secret { value: SecretValue::default(), ..secret })
+                .collect(),
             labels: options.labels,
             protocol: status.protocol,
         }

@@ -38,9 +38,11 @@ pub use limit::Limit;
 pub use log_level::LogLevel;
 pub use mounts::{NamedVolume, Tmpfs};
 pub use name::Name;
-pub use network::{Login, Network, Policy, Proxy, ProxyKind, Rule, Verdict};
+pub use network::{
+    Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Transport, Verdict,
+};
 pub use options::{Cpus, OnDisconnect, Options, Shape};
-pub use port::Port;
+pub use port::{GuestPort, Port};
 pub use spec::{DiskKind, ImageDefaults, Owner, Spec};
 pub use status::{State, Status};
 pub use volume::Volume;

@@ -16,7 +16,7 @@ use crate::limit::Limit;
 use crate::log_level::LogLevel;
 use crate::mounts::{self, NamedVolume, Tmpfs};
 use crate::name::Name;
-use crate::network::{Network, Policy, Proxy, Rule};
+use crate::network::{MAX_SECRETS, Network, Policy, Proxy, Rule, Secret};
 use crate::port::Port;
 use crate::volume::Volume;
 
@@ -28,8 +28,14 @@ const DISK_SIZES: RangeInclusive<u64> = 16 * MIB..=4 << 40;
 const DEFAULT_KEPT_OUTPUT: u64 = 256 * MIB;
 const MAX_ENVIRONMENT: usize = 1 << 20;
 /// The folders that each boot mounts on, the files that it writes, and one that an SSH login does.
-const INJECTED: [&str; 7] =
-    ["/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/profile.d/00-berth-path.sh"];
+#[rustfmt::skip]
+const INJECTED: [&str; 8] = [
+    "/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/mtab",
+    "/etc/profile.d/00-berth-path.sh",
+];
+/// Programs that work only as PID 1, beside systemd under any path.
+const INIT_PROGRAMS: [&str; 4] = ["/init", "/sbin/init", "/usr/sbin/init", "/usr/local/sbin/init"];
+const MAX_AUTHORITIES: usize = 384 << 10;
 
 /// A number of CPUs, which need not be whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +129,13 @@ pub struct Options {
     /// Each wins over all that `network` allows.
     pub deny: Vec<Rule>,
     pub proxy: Option<Proxy>,
+    pub secrets: Vec<Secret>,
+    /// Who may vouch for the secrets' hosts beside the host's authorities, in PEM.
+    pub secret_authorities: String,
+    /// The same, and the guest trusts these too.
+    pub authorities: String,
+    /// Whether the agent is PID 1 to the workload, and not the main process. If unset, that follows from the command.
+    pub init: Option<bool>,
 }
 
 impl Default for Options {
@@ -162,6 +175,10 @@ impl Default for Options {
             dns_search: Vec::new(),
             deny: Vec::new(),
             proxy: None,
+            secrets: Vec::new(),
+            secret_authorities: String::new(),
+            authorities: String::new(),
+            init: None,
         }
     }
 }
@@ -173,6 +190,17 @@ impl Options {
 
     pub fn policy(&self) -> Policy {
         Policy { network: self.network.clone(), deny: self.deny.clone() }
+    }
+
+    pub fn uses_udp(&self) -> bool {
+        self.network.allow.iter().chain(&self.deny).any(Rule::is_udp)
+            || self.ports.iter().any(|port| !port.transport.is_tcp())
+    }
+
+    pub fn main_is_init(&self) -> bool {
+        let Some(program) = self.main.as_ref().and_then(|main| main.argv.first()) else { return false };
+        let needs_it = INIT_PROGRAMS.contains(&program.as_str()) || program.rsplit('/').next() == Some("systemd");
+        self.init.map_or(needs_it, |init| !init)
     }
 
     pub fn shape(&self) -> Shape {
@@ -265,8 +293,34 @@ impl Options {
             return Err(Error::invalid("--shm-size must be more than nothing"));
         }
         self.dns_search.iter().try_for_each(|domain| crate::text::host_name(domain).map(drop))?;
+        if self.init == Some(false) && self.main.is_none() {
+            return Err(Error::invalid("--init=false needs a main process; use `berth run -d`"));
+        }
+        self.check_secrets()?;
         self.expiry.check()?;
         mounts::check(&self.volumes, &self.named_volumes, &self.tmpfs)
+    }
+
+    fn check_secrets(&self) -> Result {
+        if self.secrets.len() > MAX_SECRETS {
+            return Err(Error::new(Code::LimitReached, format!("a sandbox has at most {MAX_SECRETS} secrets")));
+        }
+        for (position, Secret { name, .. }) in self.secrets.iter().enumerate() {
+            if self.secrets[..position].iter().any(|earlier| earlier.name == *name) {
+                return Err(Error::invalid(format!("the secret {name} is given twice; write {name}@HOST,HOST")));
+            }
+        }
+        if self.authorities.len() + self.secret_authorities.len() > MAX_AUTHORITIES {
+            let why = "the authorities exceed the limit of 384 KiB; leave out the public ones";
+            return Err(Error::new(Code::LimitReached, why));
+        }
+        Ok(())
+    }
+
+    /// For a new sandbox. Later, its network may be closed while its secrets stay.
+    pub fn check_secret_hosts(&self) -> Result {
+        let policy = self.policy();
+        self.secrets.iter().try_for_each(|secret| secret.check(&policy))
     }
 
     fn check_memory(&self, host_memory: u64) -> Result {

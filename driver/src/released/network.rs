@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use berth_model::Transport;
 use berth_model::Verdict;
 use serde::{Deserialize, Serialize};
 
@@ -77,9 +78,15 @@ pub struct Port {
     pub guest: u16,
 }
 
+impl Port {
+    pub(crate) fn for_udp(self) -> berth_model::Port {
+        berth_model::Port { transport: Transport::Udp, ..self.into() }
+    }
+}
+
 impl From<Port> for berth_model::Port {
     fn from(port: Port) -> Self {
-        Self { host: port.host, guest: port.guest }
+        Self { host: port.host, guest: port.guest, transport: Transport::Tcp }
     }
 }
 

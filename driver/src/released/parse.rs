@@ -53,7 +53,10 @@ impl FromStr for Port {
 
     /// `[[ADDRESS:]HOST_PORT:]GUEST_PORT`.
     fn from_str(text: &str) -> Result<Self> {
-        text.parse::<berth_model::Port>().map(Self::from).map_err(Error::invalid)
+        match text.parse::<berth_model::Port>().map_err(Error::invalid)? {
+            port if port.transport.is_tcp() => Ok(port.into()),
+            _ => Err(Error::invalid("a `Port` has no /udp; leave that out, and give it to `publish_udp`")),
+        }
     }
 }
 

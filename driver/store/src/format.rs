@@ -33,6 +33,10 @@ pub enum Feature {
     DiskOnly,
     Denials,
     Proxy,
+    Udp,
+    Secrets,
+    Authorities,
+    Init,
     /// One that a newer berth has added.
     #[serde(other)]
     Unknown,

@@ -47,6 +47,11 @@ impl SavedMachine {
         self.0.join("processes.jsonl")
     }
 
+    /// That of the authority which the saved processes trust, if there is one.
+    pub fn authority_key(&self) -> PathBuf {
+        self.0.join("authority.key")
+    }
+
     /// What the keeper had resolved for the guest, which may go on using those addresses.
     pub fn resolved_names(&self) -> Result<Vec<(IpAddr, String)>> {
         let record: Option<NamesRecord> = format::read(&self.0.join(NAMES))?;

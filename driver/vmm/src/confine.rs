@@ -1,4 +1,4 @@
-//! What the vmm and the file server give up before they touch anything of a guest's.
+//! What the vmm, the file server and the helper for secrets give up before they touch anything of a guest's.
 //!
 //! Landlock takes the file system away, and a seccomp allow-list all system calls but a few. Both set
 //! `no_new_privs`, and threads made later inherit both.
@@ -44,6 +44,8 @@ pub enum Profile<'a> {
     Vmm,
     /// The shares, and nothing else.
     FileServer(&'a [Share]),
+    /// No file, and no socket but those that it is handed.
+    Secrets,
 }
 
 /// The version of Landlock that this host's kernel offers, if any.
@@ -123,6 +125,7 @@ fn filter(profile: Profile<'_>) -> Result<BpfProgram, seccompiler::BackendError>
             rules.insert(SYS_ioctl, vec![masked(1, 0xff00, (kvm_bindings::KVMIO << 8) as c_int)?]);
         }
         Profile::FileServer(_) => rules.extend(FILES.iter().map(|call| (*call, Vec::new()))),
+        Profile::Secrets => {}
     }
     // ENOSYS makes the C library fall back from `clone3`, whose flags no filter can read, to `clone`.
     SeccompFilter::new(rules, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow, SECCOMP_ARCH)?.try_into()

@@ -65,6 +65,19 @@ pub enum Extra {
     CpuQuota(u32),
     /// The sandbox's disk may be larger than its file system.
     GrowDisk,
+    /// The main process is PID 1 of a namespace, which the others join.
+    MainIsInit,
+}
+
+/// What a guest's programs need for a sandbox's secrets and authorities. It takes the place of any earlier one.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trust {
+    /// To be trusted beside the image's, in PEM.
+    pub authorities: String,
+    /// The host's, for an image that has none.
+    pub system_authorities: String,
+    /// Each secret's variable, with its placeholder.
+    pub placeholders: Vec<(String, String)>,
 }
 
 /// A Linux process in the guest.
@@ -148,6 +161,8 @@ pub enum Question {
     Tasks,
     /// Signals all that a process has started, also after its exit. After SIGKILL, the answer waits for their end.
     SignalTree(ProcessId, u8),
+    /// It needs `Capability::Secrets`.
+    Trust(Trust),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -203,6 +218,10 @@ pub enum Order {
         ticket: u32,
         result: Result<SessionStart, Refusal>,
     },
+    /// As `Reject`, for a `Notice::DialUdp`.
+    RejectUdp {
+        dial: u32,
+    },
 }
 
 /// From the agent; not answered as such.
@@ -247,6 +266,12 @@ pub enum Notice {
     OutOfMemory {
         process: Option<ProcessId>,
         kills: u64,
+    },
+    /// A program has sent the first datagram of a flow. The keeper opens a `Request::EgressUdp`, or orders a
+    /// `RejectUdp`. It needs `Capability::Udp`.
+    DialUdp {
+        dial: u32,
+        to: SocketAddr,
     },
 }
 

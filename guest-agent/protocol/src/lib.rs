@@ -26,7 +26,7 @@ pub use close::{Close, CloseReason, MAX_DETAIL, Side, clip};
 pub use code::Code;
 pub use control::{
     Account, Answer, Extra, Fixtures, GuestFile, GuestUsage, Notice, Order, ProcessReport, Question, Session,
-    SessionStart, Setup, ShareMount, TaskReport,
+    SessionStart, Setup, ShareMount, TaskReport, Trust,
 };
 pub use exec::{
     Attached, BadProcessId, Exit, ExitStatus, Offsets, PerStream, Position, ProcessId, ProcessSpec, Stream, View,
@@ -51,6 +51,14 @@ pub const HOST_ALIAS_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 127, 254);
 /// The addresses of the guest's `eth0`.
 pub const GUEST_IPV4: Ipv4Addr = Ipv4Addr::new(192, 168, 127, 2);
 pub const GUEST_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd62, 0x6572, 0x7468, 0, 0, 0, 0, 2);
+
+/// Where distributions keep all the authorities that they trust, in PEM.
+pub const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 
 /// The SSH login that stands for the sandbox's own user.
 pub const DEFAULT_LOGIN: &str = "berth";

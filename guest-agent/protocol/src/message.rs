@@ -44,6 +44,13 @@ pub enum Request {
     Record {
         id: ProcessId,
     },
+    /// As `Connect` and `Egress`, with one datagram in each frame. They need `Capability::Udp`.
+    ConnectUdp {
+        port: u16,
+    },
+    EgressUdp {
+        dial: u32,
+    },
 }
 
 /// One end of a copy, which speaks tar on its standard streams.

@@ -34,10 +34,14 @@ pub enum Capability {
     ProcessTrees,
     /// The keeper takes new options, a new name and a suspension while it runs, and saves a disk by itself.
     Update,
+    /// Keeper and agent carry UDP.
+    Udp,
+    /// The keeper takes secrets while it runs, and the agent a [`Trust`](crate::Trust).
+    Secrets,
 }
 
 impl Capability {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::KeeperLog,
         Self::AgentWarnings,
         Self::Flush,
@@ -46,10 +50,12 @@ impl Capability {
         Self::Layers,
         Self::ProcessTrees,
         Self::Update,
+        Self::Udp,
+        Self::Secrets,
     ];
 
     /// Those that a client can count on only if the agent has them too.
-    pub const OF_BOTH: [Self; 3] = [Self::SshSessions, Self::Layers, Self::ProcessTrees];
+    pub const OF_BOTH: [Self; 5] = [Self::SshSessions, Self::Layers, Self::ProcessTrees, Self::Udp, Self::Secrets];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -61,6 +67,8 @@ impl Capability {
             Self::Layers => "layers",
             Self::ProcessTrees => "process_trees",
             Self::Update => "update",
+            Self::Udp => "udp",
+            Self::Secrets => "secrets",
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The I/O that berth's keeper and agent share: frames on sockets, the byte-stream relay, the accept
+//! The I/O that berth's keeper and agent share: frames on sockets, the relays of streams and datagrams, the accept
 //! loop, the task supervisor, and file trees as tar.
 
 pub mod accept;
@@ -11,3 +11,4 @@ pub mod outbox;
 pub mod pidfd;
 pub mod relay;
 pub mod supervisor;
+pub mod udp;

@@ -89,6 +89,19 @@ impl FrameReader {
         Frame::decode(&mut self.buffer)
     }
 
+    /// Makes these the next frames again.
+    pub fn put_back(&mut self, frames: Vec<Frame>) -> Result<(), FrameError> {
+        let mut buffer = BytesMut::new();
+        for frame in frames {
+            let (header, payload) = frame.encode()?;
+            buffer.extend_from_slice(&header);
+            buffer.extend_from_slice(&payload);
+        }
+        buffer.extend_from_slice(&self.buffer);
+        self.buffer = buffer;
+        Ok(())
+    }
+
     /// Whether `next` would return without reading.
     pub fn has_frame(&self) -> bool {
         Frame::missing(&self.buffer) == Ok(0)

@@ -1,7 +1,7 @@
 //! A process named by a descriptor, so that its number cannot come to mean another.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -30,5 +30,11 @@ impl Pidfd {
 
     pub async fn ended(&self) -> io::Result<()> {
         Fd::from_nonblocking(self.0.try_clone()?)?.when(Interest::READABLE, |_| Ok(())).await
+    }
+}
+
+impl AsFd for Pidfd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -50,21 +50,29 @@ pub enum End {
 }
 
 impl End {
-    fn sides(self) -> (Side, Side) {
+    /// The near one and the far one.
+    pub(crate) fn sides(self) -> (Side, Side) {
         if self == Self::Client { (Side::Client, Side::Guest) } else { (Side::Guest, Side::Client) }
     }
 
+    pub(crate) fn data_frame(self, data: Bytes) -> Frame {
+        match self {
+            Self::Client => Frame::Input(data),
+            Self::Guest => Frame::Output(Stream::Stdout, data),
+        }
+    }
+
+    /// An empty chunk is the end of the stream.
     fn frame(self, chunk: Bytes) -> Frame {
         match (self, chunk.is_empty()) {
-            (Self::Client, false) => Frame::Input(chunk),
+            (_, false) => self.data_frame(chunk),
             (Self::Client, true) => Message::InputEnd.into(),
-            (Self::Guest, false) => Frame::Output(Stream::Stdout, chunk),
             (Self::Guest, true) => Message::OutputEnd(Stream::Stdout).into(),
         }
     }
 
     /// The bytes that `frame` has for this end, or `None` if it ends them.
-    fn data(self, frame: Frame) -> Result<Option<Bytes>, Close> {
+    pub(crate) fn data(self, frame: Frame) -> Result<Option<Bytes>, Close> {
         match (self, frame) {
             (Self::Guest, Frame::Input(data)) | (Self::Client, Frame::Output(Stream::Stdout, data)) => Ok(Some(data)),
             (Self::Guest, Frame::Message(Message::InputEnd))

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use berth_protocol::{MAX_PENDING_QUERIES, Notice};
@@ -14,10 +13,10 @@ use tokio::net::UdpSocket;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tracing::warn;
 
+use super::interface::RESOLVER;
 use super::listen;
 use crate::outbox::Outbox;
 
-pub const RESOLVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11)), 53);
 const MAX_QUERY: u16 = 1500;
 
 /// A datagram that finds no place is dropped, and a stream waits for one.

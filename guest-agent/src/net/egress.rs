@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,22 +18,25 @@ use nix::sys::socket::{SockaddrIn, SockaddrIn6, getsockopt, sockopt};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::interface::{FAR_IPV4, FAR_IPV6};
 use super::listen;
-use super::packet::Flow;
-use super::queue::{Queue, Syn, Verdict};
-use super::rules::CAPTURE_PORT;
+use super::packet::Syn;
+use super::queue::{Packet, Queue, Verdict};
+use super::rules::{CAPTURE_PORT, SYN_QUEUE};
 use crate::outbox::Outbox;
 use crate::stream;
 
 /// How long a dialled connection waits for the program's handshake, which never comes if that has given up.
 const HANDSHAKE: Duration = Duration::from_secs(10);
+/// Enough for those of IP and TCP.
+const HEADER_BYTES: usize = 128;
 
 #[derive(Default)]
 struct Pending {
     /// Held SYNs by packet id, which is also the dial's.
-    dials: HashMap<u32, Flow>,
+    dials: HashMap<u32, Syn>,
     /// The latest that were approved, so that a second SYN of one is not dialled again.
-    approved: VecDeque<Flow>,
+    approved: VecDeque<Syn>,
     /// Dialled channels that await their program. Those to one address are alike, so the order does not matter.
     dialled: HashMap<SocketAddr, VecDeque<oneshot::Sender<Fd>>>,
 }
@@ -46,9 +49,12 @@ pub struct Egress {
 
 impl Egress {
     pub fn start(supervisor: &Supervisor, outbox: Arc<Outbox>) -> io::Result<Arc<Self>> {
-        let egress = Arc::new(Self { queue: Queue::new()?, pending: Mutex::default(), outbox });
-        supervisor.watch("SYN queue", egress.clone().watch_queue());
-        for address in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+        let queue = Queue::new(SYN_QUEUE, HEADER_BYTES)?;
+        queue.install_rules()?;
+        let egress = Arc::new(Self { queue, pending: Mutex::default(), outbox });
+        let holder = egress.clone();
+        supervisor.watch("SYN queue", async move { holder.queue.serve(|packet| holder.hold(packet)).await });
+        for address in [IpAddr::from(FAR_IPV4), FAR_IPV6.into()] {
             let egress = egress.clone();
             listen::serve(supervisor, SocketAddr::new(address, CAPTURE_PORT), move |socket| {
                 egress.hand_over(socket);
@@ -58,29 +64,20 @@ impl Egress {
         Ok(egress)
     }
 
-    async fn watch_queue(self: Arc<Self>) -> io::Error {
-        loop {
-            match self.queue.next().await {
-                Ok(syn) => self.hold(syn),
-                Err(error) => return error,
-            }
-        }
-    }
-
-    /// Asks the keeper about `syn`, unless its fate is known.
-    fn hold(&self, syn: Syn) {
+    /// Asks the keeper about a SYN, unless its fate is known.
+    fn hold(&self, Packet { id, bytes }: Packet<'_>) {
         let Pending { dials, approved, .. } = &mut *self.pending.lock();
-        match syn.flow {
+        match Syn::of(bytes) {
             // A SYN that is sent again is already being decided.
-            Some(flow) if dials.values().any(|held| *held == flow) => self.queue.decide(syn.packet, Verdict::Ignore),
+            Some(syn) if dials.values().any(|held| *held == syn) => self.queue.decide(id, Verdict::Ignore),
             // The first may have been turned away by a socket in TIME_WAIT: all redirected connections from one
             // source port look alike. If the first got through, connection tracking drops this one.
-            Some(flow) if approved.contains(&flow) => self.queue.decide(syn.packet, Verdict::Connect),
-            Some(flow) if dials.len() < MAX_PENDING_DIALS => {
-                dials.insert(syn.packet, flow);
-                self.outbox.notify(Notice::Dial { dial: syn.packet, to: flow.destination });
+            Some(syn) if approved.contains(&syn) => self.queue.decide(id, Verdict::Connect),
+            Some(syn) if dials.len() < MAX_PENDING_DIALS => {
+                dials.insert(id, syn);
+                self.outbox.notify(Notice::Dial { dial: id, to: syn.addresses.destination });
             }
-            _ => self.queue.decide(syn.packet, Verdict::Refuse),
+            _ => self.queue.decide(id, Verdict::Refuse),
         }
     }
 
@@ -102,10 +99,10 @@ impl Egress {
     /// Lets a held SYN go on. Its connection arrives at the receiver.
     fn approve(&self, dial: u32, to: SocketAddr) -> Result<oneshot::Receiver<Fd>, Refusal> {
         let mut pending = self.pending.lock();
-        let Some(flow) = pending.dials.remove(&dial) else {
+        let Some(syn) = pending.dials.remove(&dial) else {
             return Err(Refusal::new(Code::Disconnected, "no such connection is waiting"));
         };
-        pending.approved.push_front(flow);
+        pending.approved.push_front(syn);
         pending.approved.truncate(MAX_PENDING_DIALS);
         let (channel, program) = oneshot::channel();
         pending.dialled.entry(to).or_default().push_back(channel);

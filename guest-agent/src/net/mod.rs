@@ -1,13 +1,19 @@
-//! Outbound TCP and DNS, with no network card.
+//! Outbound TCP, UDP and DNS, with no network card.
+//!
+//! `eth0` is one end of a veth pair. The other is in a network namespace of the agent's own, which has all of its rules
+//! and listeners. So programs have every port and the whole firewall to themselves, and what their containers send
+//! arrives there like the rest.
 
 mod dns;
 mod egress;
 mod interface;
 mod listen;
 mod netlink;
+mod outside;
 mod packet;
 mod queue;
 mod rules;
+mod udp;
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -19,28 +25,38 @@ use berth_runtime::supervisor::Supervisor;
 use tokio::net::TcpStream;
 use tracing::warn;
 
-pub use self::dns::RESOLVER;
 use self::dns::Resolver;
 use self::egress::Egress;
+pub use self::interface::RESOLVER;
+use self::outside::Outside;
+use self::udp::UdpEgress;
 use crate::outbox::Outbox;
 
 const BUFFER: usize = 64 << 10;
 
 pub struct Network {
     pub egress: Arc<Egress>,
+    pub udp: Arc<UdpEgress>,
     pub resolver: Arc<Resolver>,
 }
 
 impl Network {
     pub fn start(supervisor: &Supervisor, outbox: &Arc<Outbox>) -> io::Result<Self> {
-        interface::create()?;
-        let egress = Egress::start(supervisor, outbox.clone())?;
-        Ok(Self { egress, resolver: Resolver::start(supervisor, outbox.clone())? })
+        let outside = Arc::new(Outside::new()?);
+        interface::create(&outside)?;
+        outside.enter(|| {
+            Ok(Self {
+                udp: UdpEgress::start(supervisor, outbox.clone(), outside.clone())?,
+                egress: Egress::start(supervisor, outbox.clone())?,
+                resolver: Resolver::start(supervisor, outbox.clone())?,
+            })
+        })
     }
 
     /// The keeper that was asked is gone. Programs ask again by themselves.
     pub fn forget_pending(&self) {
         self.egress.forget_pending();
+        self.udp.forget_pending();
         self.resolver.forget_pending();
     }
 }

@@ -1,4 +1,4 @@
-//! The netfilter queue in which each outbound SYN waits for the keeper's verdict.
+//! A netfilter queue, in which outbound packets wait for a verdict.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,11 +14,10 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{self, Requests, push_attribute};
-use super::packet::Flow;
 use super::rules::{self, APPROVED};
 
-/// Enough for the IP and TCP headers.
-const COPIED_BYTES: u32 = 128;
+/// What a message has beside its packet.
+const MESSAGE_OVERHEAD: usize = 512;
 
 /// `struct nfqnl_msg_config_cmd`.
 #[derive(IntoBytes, Immutable)]
@@ -46,10 +45,9 @@ struct VerdictHeader {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Syn {
-    pub packet: u32,
-    /// Absent if the packet makes no sense.
-    pub flow: Option<Flow>,
+pub struct Packet<'a> {
+    pub id: u32,
+    pub bytes: &'a [u8],
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,35 +57,46 @@ pub enum Verdict {
     Ignore,
 }
 
-pub struct Queue(Fd);
+pub struct Queue {
+    socket: Fd,
+    number: u16,
+    copied_bytes: usize,
+}
 
 impl Queue {
-    pub fn new() -> io::Result<Self> {
+    /// It tells the first `copied_bytes` of each packet.
+    pub fn new(number: u16, copied_bytes: usize) -> io::Result<Self> {
         let socket = netlink::open(SockProtocol::NetlinkNetFilter)?;
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
         let bind = ConfigCommand { command: libc::NFQNL_CFG_CMD_BIND as u8, padding: 0, family: U16::ZERO };
-        let copy = ConfigParameters { copy_range: COPIED_BYTES.into(), copy_mode: libc::NFQNL_COPY_PACKET as u8 };
+        let copy =
+            ConfigParameters { copy_range: (copied_bytes as u32).into(), copy_mode: libc::NFQNL_COPY_PACKET as u8 };
         let attributes = [(libc::NFQA_CFG_CMD, bind.as_bytes()), (libc::NFQA_CFG_PARAMS, copy.as_bytes())];
-        request(libc::NFQNL_MSG_CONFIG, &attributes).run(&socket)?;
-        rules::install(&socket)?;
-        Ok(Self(Fd::from_nonblocking(socket)?))
+        request(number, libc::NFQNL_MSG_CONFIG, &attributes).run(&socket)?;
+        Ok(Self { socket: Fd::from_nonblocking(socket)?, number, copied_bytes })
     }
 
-    pub async fn next(&self) -> io::Result<Syn> {
-        let mut buffer = [0; 1024];
+    /// They last for as long as this queue does.
+    pub fn install_rules(&self) -> io::Result<()> {
+        rules::install(&self.socket.as_fd())
+    }
+
+    /// `take` must see to it that each packet gets a verdict. Returns only if the queue is broken for good.
+    pub async fn serve(&self, mut take: impl FnMut(Packet<'_>)) -> io::Error {
+        let mut socket = self.socket.clone();
+        let mut buffer = Vec::with_capacity(self.copied_bytes + MESSAGE_OVERHEAD);
         loop {
-            let len = match self.0.clone().read(&mut buffer).await {
-                // Some were dropped, and TCP will send them again.
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => continue,
-                len => len?,
-            };
-            if let Some(syn) = parse(&buffer[..len]) {
-                return Ok(syn);
+            buffer.clear();
+            match socket.read_buf(&mut buffer).await {
+                Ok(_) => parse(&buffer).into_iter().for_each(&mut take),
+                // Some were dropped, as any network may do.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
+                Err(error) => return error,
             }
         }
     }
 
-    /// A SYN that goes on without the mark meets the rule that resets it.
+    /// A packet that goes on without the mark meets the rule that rejects it.
     pub fn decide(&self, packet: u32, verdict: Verdict) {
         let (action, mark) = match verdict {
             Verdict::Connect => (libc::NF_ACCEPT, APPROVED),
@@ -96,15 +105,16 @@ impl Queue {
         };
         let header = VerdictHeader { verdict: (action as u32).into(), packet: packet.into() };
         let attributes = [(libc::NFQA_VERDICT_HDR, header.as_bytes()), (libc::NFQA_MARK, &mark.to_be_bytes())];
-        if let Err(error) = request(libc::NFQNL_MSG_VERDICT, &attributes).send(&self.0.as_fd()) {
-            warn!(%error, "cannot give the verdict on a connection");
+        if let Err(error) = request(self.number, libc::NFQNL_MSG_VERDICT, &attributes).send(&self.socket.as_fd()) {
+            warn!(%error, "cannot give the verdict on a packet");
         }
     }
 }
 
-/// A message to queue 0.
-fn request(kind: i32, attributes: &[(i32, &[u8])]) -> Requests {
-    let mut body = Nfgenmsg::new().as_slice().to_vec();
+fn request(queue: u16, kind: i32, attributes: &[(i32, &[u8])]) -> Requests {
+    let mut header = Nfgenmsg::new();
+    header.set_res_id(queue);
+    let mut body = header.as_slice().to_vec();
     for (attribute, value) in attributes {
         push_attribute(&mut body, *attribute as u16, value);
     }
@@ -114,9 +124,8 @@ fn request(kind: i32, attributes: &[(i32, &[u8])]) -> Requests {
 }
 
 /// `None` for a message that holds no packet.
-fn parse(message: &[u8]) -> Option<Syn> {
+fn parse(message: &[u8]) -> Option<Packet<'_>> {
     let attributes = message.get(size_of::<Nlmsghdr>() + size_of::<Nfgenmsg>()..)?;
     let (packet, _) = U32::read_from_prefix(find_attr(attributes, libc::NFQA_PACKET_HDR as u16)?).ok()?;
-    let flow = find_attr(attributes, libc::NFQA_PAYLOAD as u16).and_then(Flow::of);
-    Some(Syn { packet: packet.get(), flow })
+    Some(Packet { id: packet.get(), bytes: find_attr(attributes, libc::NFQA_PAYLOAD as u16).unwrap_or_default() })
 }

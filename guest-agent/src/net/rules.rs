@@ -1,5 +1,13 @@
-//! The nftables rules that hand the guest's traffic to the agent. In nft's own words, the rules on output are:
+//! The nftables rules that hand the guest's traffic to the agent. In nft's own words, the rules before routing are:
 //!
+//! ```text
+//! priority -150: ip daddr RESOLVER th dport 53 accept
+//!                ct status ! dnat tcp flags syn / syn,ack queue to SYN_QUEUE
+//!                meta l4proto udp queue to UDP_QUEUE
+//! priority -100: meta mark APPROVED meta l4proto tcp redirect to :CAPTURE_PORT
+//! priority    0: ip daddr RESOLVER th dport 53 accept
+//!                ct status ! dnat meta l4proto tcp reject with tcp reset
+//!                ct status ! dnat reject
 //! ```text
 //! priority -150: oif eth0 ct status ! dnat tcp flags syn / syn,ack queue to 0
 //! priority -100: meta mark APPROVED meta l4proto tcp redirect to :CAPTURE_PORT
@@ -15,13 +23,15 @@ use netlink_bindings::nftables::{Nfgenmsg, PushChainAttrs, PushExprListAttrs, Pu
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
-use super::interface::ETH0;
+use super::interface::{FAR_IPV4, RESOLVER};
 use super::netlink::{CREATE, Requests, push_attribute};
 
 /// The mark of a SYN whose connection the keeper has made.
 pub const APPROVED: u32 = 0xbe27;
-/// Unassigned, and too low for a program to pick by chance.
 pub const CAPTURE_PORT: u16 = 15;
+/// Two, so that a flood of datagrams holds up no connection.
+pub const SYN_QUEUE: u16 = 0;
+pub const UDP_QUEUE: u16 = 1;
 const TABLE: &CStr = c"berth";
 /// Every expression works on this one.
 const REGISTER: u32 = libc::NFT_REG_1 as u32;
@@ -33,24 +43,29 @@ const NFTA_QUEUE_NUM: u16 = 1;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 const IPS_DST_NAT: u32 = 32;
 
+const IPV4_DESTINATION_OFFSET: u32 = 16;
+const DESTINATION_PORT_OFFSET: u32 = 2;
 const TCP_FLAGS_OFFSET: u32 = 13;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
-/// The table is owned by `socket`, so that a program's `nft flush ruleset` leaves it alone.
+/// The table is owned by `socket`, so that no other can change it.
 pub fn install(socket: &impl AsRawFd) -> io::Result<()> {
     let table = PushTableAttrs::new(header()).push_name(TABLE).push_flags(NFT_TABLE_F_OWNER).end_nested();
     let mut requests = Requests::default();
     requests.push(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &batch_edge());
     requests.push(message(libc::NFT_MSG_NEWTABLE), CREATE, &table);
     for (name, kind, priority) in [(c"hold", c"filter", -150), (c"redirect", c"nat", -100), (c"refuse", c"filter", 0)] {
-        requests.push(message(libc::NFT_MSG_NEWCHAIN), CREATE, &output_chain(name, kind, priority));
+        requests.push(message(libc::NFT_MSG_NEWCHAIN), CREATE, &chain(name, kind, priority));
     }
     for rule in [
-        Rule::in_chain(c"hold").outbound().tcp().first_syn().queue(),
+        Rule::in_chain(c"hold").for_resolver().accept(),
+        Rule::in_chain(c"hold").not_redirected().tcp().first_syn().queue(SYN_QUEUE),
+        Rule::in_chain(c"hold").udp().queue(UDP_QUEUE),
         Rule::in_chain(c"redirect").marked(APPROVED).tcp().redirect(CAPTURE_PORT),
-        Rule::in_chain(c"refuse").outbound().tcp().reject(libc::NFT_REJECT_TCP_RST),
-        Rule::in_chain(c"refuse").outbound().reject(libc::NFT_REJECT_ICMPX_UNREACH),
+        Rule::in_chain(c"refuse").for_resolver().accept(),
+        Rule::in_chain(c"refuse").not_redirected().tcp().reject(libc::NFT_REJECT_TCP_RST),
+        Rule::in_chain(c"refuse").not_redirected().reject(libc::NFT_REJECT_ICMPX_UNREACH),
     ] {
         requests.push(message(libc::NFT_MSG_NEWRULE), CREATE, &rule.finish());
     }
@@ -72,9 +87,9 @@ fn batch_edge() -> Vec<u8> {
     header.as_slice().to_vec()
 }
 
-fn output_chain(name: &CStr, kind: &CStr, priority: i32) -> Vec<u8> {
+fn chain(name: &CStr, kind: &CStr, priority: i32) -> Vec<u8> {
     let chain = PushChainAttrs::new(header()).push_table(TABLE).push_name(name).push_type(kind);
-    let hook = chain.nested_hook().push_num(libc::NF_INET_LOCAL_OUT as u32).push_priority(priority);
+    let hook = chain.nested_hook().push_num(libc::NF_INET_PRE_ROUTING as u32).push_priority(priority);
     hook.end_nested().end_nested()
 }
 
@@ -90,10 +105,17 @@ impl Rule {
         self.0.end_nested().end_nested()
     }
 
-    /// Leaves by `eth0`, and has not been redirected.
-    fn outbound(self) -> Self {
-        let leaving = self.meta(libc::NFT_META_OIF).equals(&ETH0.to_ne_bytes());
-        let status = leaving.0.nested_elem().nested_data_ct().push_dreg(REGISTER).push_key(libc::NFT_CT_STATUS as u32);
+    fn for_resolver(self) -> Self {
+        self.meta(libc::NFT_META_NFPROTO)
+            .equals(&[libc::NFPROTO_IPV4 as u8])
+            .payload(libc::NFT_PAYLOAD_NETWORK_HEADER, IPV4_DESTINATION_OFFSET, 4)
+            .equals(&FAR_IPV4.octets())
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, DESTINATION_PORT_OFFSET, 2)
+            .equals(&RESOLVER.port().to_be_bytes())
+    }
+
+    fn not_redirected(self) -> Self {
+        let status = self.0.nested_elem().nested_data_ct().push_dreg(REGISTER).push_key(libc::NFT_CT_STATUS as u32);
         Self(status.end_nested().end_nested()).masked(&IPS_DST_NAT.to_ne_bytes()).equals(&[0; 4])
     }
 
@@ -101,19 +123,26 @@ impl Rule {
         self.meta(libc::NFT_META_L4PROTO).equals(&[libc::IPPROTO_TCP as u8])
     }
 
+    fn udp(self) -> Self {
+        self.meta(libc::NFT_META_L4PROTO).equals(&[libc::IPPROTO_UDP as u8])
+    }
+
     fn marked(self, mark: u32) -> Self {
         self.meta(libc::NFT_META_MARK).equals(&mark.to_ne_bytes())
     }
 
     fn first_syn(self) -> Self {
-        let flags = self.0.nested_elem().nested_data_payload().push_dreg(REGISTER);
-        let flags =
-            flags.push_base(libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32).push_offset(TCP_FLAGS_OFFSET).push_len(1);
-        Self(flags.end_nested().end_nested()).masked(&[SYN | ACK]).equals(&[SYN])
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1).masked(&[SYN | ACK]).equals(&[SYN])
     }
 
-    fn queue(self) -> Self {
-        self.unbound_expression(c"queue", NFTA_QUEUE_NUM, &0_u16.to_be_bytes())
+    fn accept(self) -> Self {
+        let load = self.0.nested_elem().nested_data_immediate().push_dreg(libc::NFT_REG_VERDICT as u32);
+        let verdict = load.nested_data().nested_verdict().push_code(libc::NF_ACCEPT as u32);
+        Self(verdict.end_nested().end_nested().end_nested().end_nested())
+    }
+
+    fn queue(self, number: u16) -> Self {
+        self.unbound_expression(c"queue", NFTA_QUEUE_NUM, &number.to_be_bytes())
     }
 
     fn redirect(self, port: u16) -> Self {
@@ -131,6 +160,11 @@ impl Rule {
     fn meta(self, key: i32) -> Self {
         let load = self.0.nested_elem().nested_data_meta().push_dreg(REGISTER).push_key(key as u32);
         Self(load.end_nested().end_nested())
+    }
+
+    fn payload(self, header: i32, offset: u32, len: u32) -> Self {
+        let load = self.0.nested_elem().nested_data_payload().push_dreg(REGISTER);
+        Self(load.push_base(header as u32).push_offset(offset).push_len(len).end_nested().end_nested())
     }
 
     fn masked(self, mask: &[u8]) -> Self {

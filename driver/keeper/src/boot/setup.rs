@@ -165,6 +165,7 @@ fn extras(spec: &Spec) -> Vec<Extra> {
     extras.extend(options.shm_size.map(Extra::ShmSize));
     extras.extend(options.limits.iter().copied().map(Extra::from));
     extras.extend(options.read_only.then_some(Extra::ReadOnlyRoot));
+    extras.extend(options.main_is_init().then_some(Extra::MainIsInit));
 
     extras.extend(options.cpu_quota.map(Extra::CpuQuota));
     extras.extend((spec.disk_kind == DiskKind::Grown).then_some(Extra::GrowDisk));

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use berth_model::{HOST_ALIAS_ADDRESS, Policy, Proxy, Verdict};
+use berth_model::{HOST_ALIAS, HOST_ALIAS_ADDRESS, Policy, Proxy, Transport, Verdict};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
@@ -28,6 +28,7 @@ pub struct Router {
 /// What a guest has dialled.
 pub struct Destination {
     pub to: SocketAddr,
+    pub transport: Transport,
     /// The name for the proxy to resolve, if `to` stands for one.
     name: Option<String>,
     /// The host's own answer for that name, once it has been asked.
@@ -54,12 +55,21 @@ impl Router {
         resolution
     }
 
-    pub fn destination(&self, to: SocketAddr) -> Destination {
+    pub fn destination(&self, to: SocketAddr, transport: Transport) -> Destination {
         let address = to.ip().to_canonical();
         let is_stand_in = self.proxy.is_some() && names::STAND_INS.contains(&address);
         let name =
             is_stand_in.then(|| self.names.of(address).into_iter().find(|name| self.is_for_proxy(name))).flatten();
-        Destination { to, name, addresses: None }
+        Destination { to, transport, name, addresses: None }
+    }
+
+    /// The names by which the guest can have come to the address.
+    pub fn names_of(&self, destination: &Destination) -> Vec<String> {
+        match (&destination.name, destination.to.ip().to_canonical()) {
+            (Some(name), _) => vec![name.clone()],
+            (None, address) if address == HOST_ALIAS_ADDRESS => vec![HOST_ALIAS.into()],
+            (None, address) => self.names.of(address),
+        }
     }
 
     /// Learns where a name for the proxy leads, as far as the host can tell. Returns whether there is such a name.
@@ -81,20 +91,36 @@ impl Router {
     }
 
     pub fn decide(&self, policy: &Policy, destination: &Destination) -> Verdict {
-        let Destination { to, name, addresses } = destination;
+        let verdict = self.ask_policy(policy, destination);
+        let is_proxied = |allowed| matches!(self.route(destination, allowed), Route::Through(..));
+        if destination.transport == Transport::Udp
+            && (destination.name.is_some() || verdict.dial.is_some_and(is_proxied))
+        {
+            return Verdict {
+                dial: None,
+                rule: "a proxy carries no UDP, and this is not in NO_PROXY".into(),
+                ..verdict
+            };
+        }
+        verdict
+    }
+
+    fn ask_policy(&self, policy: &Policy, destination: &Destination) -> Verdict {
+        let Destination { to, transport, name, addresses } = destination;
         let own = host::own_addresses().unwrap_or_else(|error| {
             warn!(%error, %to, "cannot list the host's addresses, so this counts as one of them");
             addresses.iter().flatten().copied().chain([to.ip().to_canonical()]).collect()
         });
-        let Some(name) = name else { return policy.decide(*to, &self.names.of(to.ip()), &own) };
+        let Some(name) = name else { return policy.decide(*transport, *to, &self.names.of(to.ip()), &own) };
         if addresses.as_ref().is_some_and(Vec::is_empty)
             && let Some(rule) = policy.unverifiable_denial(to.port())
         {
             return Verdict { dial: None, name: Some(name.clone()), rule };
         }
         // The proxy may pick any of its addresses.
-        let by_address =
-            |address: &IpAddr| policy.decide(SocketAddr::new(*address, to.port()), std::slice::from_ref(name), &own);
+        let by_address = |address: &IpAddr| {
+            policy.decide(*transport, SocketAddr::new(*address, to.port()), std::slice::from_ref(name), &own)
+        };
         let denial = addresses.iter().flatten().map(by_address).find(|verdict| verdict.dial.is_none());
         denial.unwrap_or_else(|| policy.decide_by_name(*to, name))
     }

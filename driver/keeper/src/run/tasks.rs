@@ -32,6 +32,7 @@ use crate::notices::ControlLink;
 use crate::recorder::Recorder;
 use crate::room::Room;
 use crate::rules::{Generation, Need, Outcome, StopRequest};
+use crate::secrets::Secrets;
 use crate::sessions::Sessions;
 use crate::shared::Shared;
 use crate::steps::{self, Steps};
@@ -97,6 +98,7 @@ impl<M: Machine> Tasks<M> {
             supervisor: supervisor.clone(),
             ports: Mutex::default(),
             policy: watch::Sender::new(spec.options.policy()),
+            secrets: Arc::new(Secrets::new(folder.clone(), agent.clone())),
         };
         let own_resolvers: Vec<_> =
             spec.options.dns.iter().map(|address| SocketAddr::new(*address, DNS_PORT)).collect();
@@ -201,14 +203,16 @@ impl<M: Machine> Tasks<M> {
         let disk_inode = steps::inode(&folder.disk())?;
         let uses_hosts_resolvers = self.resolvers.is_empty();
         let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin, uses_hosts_resolvers };
-        booting.greet(&mut agent_link).await?;
+        tokio::try_join!(booting.greet(&mut agent_link), updates.secrets.configure(&spec.options))?;
         let names = self.snapshot.as_ref().map(Names::restore).unwrap_or_default();
         let router = Router::new(self.resolvers, names.clone(), spec.options.proxy.clone());
-        let egress = Egress::new(guest.clone(), agent.clone(), updates.policy.subscribe(), router);
+        let egress =
+            Egress::new(guest.clone(), agent.clone(), updates.policy.subscribe(), router, updates.secrets.clone());
         let control =
             ControlLink::new(shared.clone(), agent.clone(), egress, Sessions::new(execs.clone(), agent.clone()));
         supervisor.watch("control", control.serve(agent_link, self.outbox));
         booting.set_up().await?;
+        updates.secrets.tell_new_guest(&spec.options).await?;
 
         boot_time.get_or_init(|| began.elapsed());
         supervisor.watch("heartbeat", heartbeat::run(shared.clone(), agent.clone()));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ranges;
 use super::rule::{Host, Rule};
+use super::transport::Transport;
 use crate::error::{Error, Result};
 
 pub(super) const PUBLIC_RULE: &str = "--net public";
@@ -69,40 +70,51 @@ impl Network {
 
     /// `names` are those that the keeper itself has resolved to this address, and `own` are the host's addresses.
     pub fn decide(&self, to: SocketAddr, names: &[String], own: &[IpAddr]) -> Verdict {
+        self.decide_for(Transport::Tcp, to, names, own)
+    }
+
+    pub(super) fn decide_for(&self, transport: Transport, to: SocketAddr, names: &[String], own: &[IpAddr]) -> Verdict {
         let to = SocketAddr::new(to.ip().to_canonical(), to.port());
         if to.ip() == HOST_ALIAS_ADDRESS {
-            return self.decide_host_alias(to.port());
+            return self.decide_host_alias(transport, to.port());
         }
         let public = ranges::is_public(to.ip(), own);
         let latest_name = names.last().cloned();
-        for rule in self.rules_for(to.port()) {
+        for rule in self.rules_for(transport, to.port()) {
             // Whoever controls a name chooses its addresses, so a name opens only public ones.
             if public && let Some(name) = names.iter().find(|name| rule.covers_name(name)) {
                 return Verdict { dial: Some(to), name: Some(name.clone()), rule: rule.to_string() };
             }
-            if let Host::Range(range) = rule.host
-                && ranges::opens(range, to.ip())
-            {
+            let opens = match rule.host {
+                Host::Range(range) => ranges::opens(range, to.ip()),
+                Host::Public => public,
+                Host::Name(_) | Host::Below(_) => false,
+            };
+            if opens {
                 return Verdict { dial: Some(to), name: latest_name, rule: rule.to_string() };
             }
         }
-        if self.public && public {
+        if self.public && public && transport.is_tcp() {
             return Verdict { dial: Some(to), name: latest_name, rule: PUBLIC_RULE.into() };
         }
-        Verdict { dial: None, name: latest_name, rule: self.default_rule().into() }
+        Verdict { dial: None, name: latest_name, rule: self.default_rule_for(transport).into() }
+    }
+
+    fn default_rule_for(&self, transport: Transport) -> &'static str {
+        if transport.is_tcp() { self.default_rule() } else { "not listed with udp:" }
     }
 
     /// No wildcard or range opens the host's loopback.
-    fn decide_host_alias(&self, port: u16) -> Verdict {
+    fn decide_host_alias(&self, transport: Transport, port: u16) -> Verdict {
         let name = Some(HOST_ALIAS.into());
-        match self.rules_for(port).find(|rule| rule.host == Host::Name(HOST_ALIAS.into())) {
+        match self.rules_for(transport, port).find(|rule| rule.host == Host::Name(HOST_ALIAS.into())) {
             Some(rule) => Verdict { dial: Some((Ipv4Addr::LOCALHOST, port).into()), name, rule: rule.to_string() },
-            None => Verdict { dial: None, name, rule: self.default_rule().into() },
+            None => Verdict { dial: None, name, rule: self.default_rule_for(transport).into() },
         }
     }
 
-    fn rules_for(&self, port: u16) -> impl Iterator<Item = &Rule> {
-        self.allow.iter().filter(move |rule| rule.covers_port(port))
+    pub(super) fn rules_for(&self, transport: Transport, port: u16) -> impl Iterator<Item = &Rule> {
+        self.allow.iter().filter(move |rule| rule.transport == transport && rule.covers_port(port))
     }
 }
 
@@ -190,7 +202,16 @@ mod tests {
 
     #[test]
     fn a_rule_reads_back_as_written_or_is_refused() {
-        for text in ["a.org", "*.a.org:1", "1.2.3.0/24:80", "fd00::/8", "[fd00::/8]:80"] {
+        for text in [
+            "a.org",
+            "*.a.org:1",
+            "1.2.3.0/24:80",
+            "fd00::/8",
+            "[fd00::/8]:80",
+            "udp:[fd00::/8]:53",
+            "udp:public",
+            "udp:53",
+        ] {
             assert_eq!(text.parse::<Rule>().unwrap().to_string(), text);
         }
         for text in ["", "*", "a..b", "a.org:0", "a.org:70000", "1.2.3.999", "1.2.3.0/33", "http://a.org", "a b"] {

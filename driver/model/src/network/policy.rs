@@ -7,6 +7,7 @@ use berth_protocol::{HOST_ALIAS, HOST_ALIAS_ADDRESS};
 use super::allowed::{Network, PUBLIC_RULE, Verdict};
 use super::ranges;
 use super::rule::{Host, Rule, is_domain};
+use super::transport::Transport;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Policy {
@@ -28,7 +29,9 @@ fn denial(rule: &Rule) -> String {
 impl Policy {
     /// The rule that keeps a name from being looked up, if any. `name` is in lower case, with no final dot.
     pub fn forbids_name(&self, name: &str) -> Option<String> {
-        if let Some(rule) = self.deny.iter().find(|rule| rule.port.is_none() && rule.covers_name(name)) {
+        if let Some(rule) =
+            self.deny.iter().find(|rule| rule.port.is_none() && !rule.is_udp() && rule.covers_name(name))
+        {
             return Some(denial(rule));
         }
         // A dot inside a label must not pass for the border of an allowed domain.
@@ -38,11 +41,17 @@ impl Policy {
     }
 
     /// As [`Network::decide`]. An address is denied if any of its names is.
-    pub fn decide(&self, to: SocketAddr, names: &[String], own: &[IpAddr]) -> Verdict {
-        let verdict = self.network.decide(to, names, own);
+    pub fn decide(&self, transport: Transport, to: SocketAddr, names: &[String], own: &[IpAddr]) -> Verdict {
+        let verdict = self.network.decide_for(transport, to, names, own);
         let address = to.ip().to_canonical();
         let alias = (address == HOST_ALIAS_ADDRESS).then_some(HOST_ALIAS);
-        for rule in self.deny.iter().filter(|rule| rule.covers_port(to.port())) {
+        for rule in self.denials(transport, to.port()) {
+            if rule.host == Host::Public {
+                if ranges::is_public(address, own) {
+                    return Verdict { dial: None, rule: denial(rule), ..verdict };
+                }
+                continue;
+            }
             if let Some(name) = names.iter().map(String::as_str).chain(alias).find(|name| rule.covers_name(name)) {
                 return Verdict { dial: None, name: Some(name.into()), rule: denial(rule) };
             }
@@ -55,12 +64,16 @@ impl Policy {
         verdict
     }
 
-    /// For a name that only a proxy can resolve. `to` stands for it in the guest.
+    fn denials(&self, transport: Transport, port: u16) -> impl Iterator<Item = &Rule> {
+        self.deny.iter().filter(move |rule| (transport == Transport::Udp || !rule.is_udp()) && rule.covers_port(port))
+    }
+
+    /// For TCP to a name that only a proxy can resolve. `to` stands for it in the guest.
     pub fn decide_by_name(&self, to: SocketAddr, name: &str) -> Verdict {
-        let covers = |rule: &&Rule| rule.covers_port(to.port()) && rule.covers_name(name);
-        let (dial, rule) = if let Some(rule) = self.deny.iter().find(covers) {
+        let covers = |rule: &&Rule| rule.covers_name(name);
+        let (dial, rule) = if let Some(rule) = self.denials(Transport::Tcp, to.port()).find(covers) {
             (None, denial(rule))
-        } else if let Some(rule) = self.network.allow.iter().find(covers) {
+        } else if let Some(rule) = self.network.rules_for(Transport::Tcp, to.port()).find(covers) {
             (Some(to), rule.to_string())
         } else if self.network.public && looks_public(name) {
             (Some(to), PUBLIC_RULE.into())
@@ -73,7 +86,7 @@ impl Policy {
     /// The denial of public addresses that a name with no known address could get around.
     pub fn unverifiable_denial(&self, port: u16) -> Option<String> {
         let concerns = |rule: &&Rule| matches!(rule.host, Host::Range(range) if ranges::has_public(range));
-        let rule = self.deny.iter().filter(concerns).find(|rule| rule.covers_port(port))?;
+        let rule = self.denials(Transport::Tcp, port).find(concerns)?;
         Some(format!("{}, since the host cannot resolve the name", denial(rule)))
     }
 }
@@ -121,10 +134,34 @@ mod tests {
             ("192.168.127.254:22", "", false),
             ("192.168.127.254:23", "", false),
         ] {
-            assert_eq!(policy.decide(to.parse().unwrap(), &[name.into()], &[]).dial.is_some(), allowed, "{to} {name}");
+            assert_eq!(
+                policy.decide(Transport::Tcp, to.parse().unwrap(), &[name.into()], &[]).dial.is_some(),
+                allowed,
+                "{to} {name}"
+            );
         }
         assert_eq!(policy.forbids_name("bad.example").unwrap(), "--deny bad.example");
         assert_eq!(policy.forbids_name("a.mail.example"), None);
+    }
+
+    #[test]
+    fn udp_needs_a_rule_of_its_own_and_meets_every_denial() {
+        let allow = ["udp:public:123", "udp:10.0.0.0/8", "udp:quic.example:443", "10.1.0.1"];
+        let policy = public_with(&allow, &["10.9.0.0/16", "udp:93.184.216.7"]);
+        for (to, name, tcp, udp) in [
+            ("93.184.216.34:123", "", true, true),
+            ("192.168.0.1:123", "", false, false),
+            ("192.168.127.254:123", HOST_ALIAS, false, false),
+            ("93.184.216.34:443", "", true, false),
+            ("93.184.216.34:443", "quic.example", true, true),
+            ("93.184.216.7:123", "", true, false),
+            ("10.2.0.1:53", "", false, true),
+            ("10.9.0.1:53", "", false, false),
+        ] {
+            let is_allowed =
+                |transport| policy.decide(transport, to.parse().unwrap(), &[name.into()], &[]).dial.is_some();
+            assert_eq!((is_allowed(Transport::Tcp), is_allowed(Transport::Udp)), (tcp, udp), "{to} {name}");
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One `--allow` or `--deny`: a name, a `*.` wildcard, an address or a range, with an optional port.
+//! One `--allow` or `--deny`: a name, a `*.` wildcard, an address or a range, with an optional port and `udp:`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,7 +7,10 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::transport::Transport;
 use crate::error::{Error, Result};
+
+const PUBLIC: &str = "public";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Host {
@@ -15,6 +18,8 @@ pub(super) enum Host {
     /// Every name that ends in this, which begins with a dot.
     Below(String),
     Range(IpNet),
+    /// Every name, and every public address. For TCP that is no rule, but [`Network::public`](crate::Network::public).
+    Public,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +27,8 @@ pub(super) enum Host {
 pub struct Rule {
     pub(super) host: Host,
     pub(super) port: Option<u16>,
+    /// A denial of TCP holds for UDP too.
+    pub(super) transport: Transport,
 }
 
 impl Host {
@@ -55,32 +62,35 @@ impl FromStr for Rule {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if let Some(host) = Host::parse(text) {
-            return Ok(Self { host, port: None });
+        // To a released berth, `udp:53` is a port of the host `udp`.
+        Self::parse_tcp(text).or_else(|| Self::parse_udp(text)).ok_or_else(|| {
+            Error::invalid(format!(
+                "{text:?} is no rule; write a name, *.name, an address or a CIDR range, with an optional :PORT"
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Below(suffix) => write!(f, "*{suffix}"),
+            Self::Range(range) => write!(f, "{range}"),
+            Self::Public => f.write_str(PUBLIC),
         }
-        if let Some((host, port)) = text.rsplit_once(':')
-            && let Some(host) = Host::parse(host)
-            && let Ok(port @ 1..) = port.parse::<u16>()
-        {
-            return Ok(Self { host, port: Some(port) });
-        }
-        Err(Error::invalid(format!(
-            "{text:?} is no rule; write a name, *.name, an address or a CIDR range, with an optional :PORT"
-        )))
     }
 }
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.host {
-            Host::Name(name) => f.write_str(name),
-            Host::Below(suffix) => write!(f, "*{suffix}"),
-            Host::Range(IpNet::V6(range)) if self.port.is_some() => write!(f, "[{range}]"),
-            Host::Range(range) => write!(f, "{range}"),
-        }?;
-        match self.port {
-            Some(port) => write!(f, ":{port}"),
-            None => Ok(()),
+        if self.is_udp() {
+            f.write_str("udp:")?;
+        }
+        match (&self.host, self.port) {
+            (Host::Range(IpNet::V6(range)), Some(port)) => write!(f, "[{range}]:{port}"),
+            (host, Some(port)) => write!(f, "{host}:{port}"),
+            (host, None) => write!(f, "{host}"),
         }
     }
 }
@@ -100,6 +110,26 @@ impl From<Rule> for String {
 }
 
 impl Rule {
+    fn parse_tcp(text: &str) -> Option<Self> {
+        if let Some(host) = Host::parse(text) {
+            return Some(Self { host, port: None, transport: Transport::Tcp });
+        }
+        let (host, port) = text.rsplit_once(':')?;
+        let port = port.parse::<u16>().ok().filter(|port| *port > 0)?;
+        Some(Self { host: Host::parse(host)?, port: Some(port), transport: Transport::Tcp })
+    }
+
+    fn parse_udp(text: &str) -> Option<Self> {
+        let (_, rest) = text.split_once(':').filter(|(word, _)| word.eq_ignore_ascii_case("udp"))?;
+        let Self { host, port, .. } = Self::parse_tcp(rest)?;
+        let host = if host == Host::Name(PUBLIC.into()) { Host::Public } else { host };
+        Some(Self { host, port, transport: Transport::Udp })
+    }
+
+    pub fn is_udp(&self) -> bool {
+        self.transport == Transport::Udp
+    }
+
     pub(super) fn covers_port(&self, port: u16) -> bool {
         self.port.is_none_or(|own| own == port)
     }
@@ -109,6 +139,7 @@ impl Rule {
             Host::Name(allowed) => name == allowed,
             Host::Below(suffix) => name.ends_with(suffix),
             Host::Range(_) => false,
+            Host::Public => true,
         }
     }
 }

@@ -6,6 +6,7 @@
 
 pub mod event;
 pub(crate) mod process;
+pub(crate) mod secret;
 pub(crate) mod snapshot;
 pub(crate) mod spec;
 pub(crate) mod status;

@@ -11,6 +11,7 @@ use berth_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::secret::SecretRecord;
 use super::status::PortRecord;
 use crate::format::Feature;
 
@@ -144,6 +145,20 @@ struct OptionsRecord {
     /// [`Feature::Proxy`].
     #[serde(default, skip_serializing_if = "is_default")]
     proxy: Option<Proxy>,
+    /// [`Feature::Secrets`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    secrets: Vec<SecretRecord>,
+    /// [`Feature::Authorities`], as is the next.
+    #[serde(default, skip_serializing_if = "is_default")]
+    secret_authorities: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    authorities: String,
+    /// [`Feature::Init`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    init: Option<bool>,
+    /// For [`Feature::Udp`].
+    #[serde(skip)]
+    uses_udp: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -199,6 +214,10 @@ impl SpecRecord {
             (Feature::GuestOptions, !is_default(&options.guest)),
             (Feature::Denials, !options.deny.is_empty()),
             (Feature::Proxy, options.proxy.is_some()),
+            (Feature::Udp, options.uses_udp),
+            (Feature::Secrets, !options.secrets.is_empty()),
+            (Feature::Authorities, !options.authorities.is_empty() || !options.secret_authorities.is_empty()),
+            (Feature::Init, options.init.is_some()),
             (Feature::LayeredImage, self.is_image_layered),
             (Feature::NextShape, self.next_shape.is_some()),
             (Feature::Suspension, self.guards_suspension),
@@ -258,6 +277,7 @@ impl From<Options> for OptionsRecord {
         let named = |NamedVolume { name, guest, read_only }| NamedVolumeRecord { name, guest, read_only };
         let Expiry { ttl, idle, action } = options.expiry;
         Self {
+            uses_udp: options.uses_udp(),
             name: options.name,
             cpus: options.cpus,
             memory: options.memory,
@@ -283,6 +303,10 @@ impl From<Options> for OptionsRecord {
             keep_output: options.keep_output,
             deny: options.deny,
             proxy: options.proxy,
+            secrets: options.secrets.into_iter().map(Into::into).collect(),
+            secret_authorities: options.secret_authorities,
+            authorities: options.authorities,
+            init: options.init,
             expiry: ExpiryRecord { ttl, idle, action },
             named_volumes: options.named_volumes.into_iter().map(named).collect(),
             guest: GuestOptionsRecord {
@@ -338,6 +362,10 @@ impl From<OptionsRecord> for Options {
             dns_search: record.guest.dns_search,
             deny: record.deny,
             proxy: record.proxy,
+            secrets: record.secrets.into_iter().map(Into::into).collect(),
+            secret_authorities: record.secret_authorities,
+            authorities: record.authorities,
+            init: record.init,
         }
     }
 }

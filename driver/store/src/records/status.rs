@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use berth_model::{Engine, Port, Protocol, State, Status};
+use berth_model::{Engine, Port, Protocol, State, Status, Transport};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -25,17 +25,20 @@ pub struct StatusRecord {
 pub struct PortRecord {
     host: SocketAddr,
     guest: u16,
+    /// In a spec, [`Feature::Udp`](crate::format::Feature::Udp).
+    #[serde(default, skip_serializing_if = "Transport::is_tcp")]
+    transport: Transport,
 }
 
 impl From<Port> for PortRecord {
-    fn from(Port { host, guest }: Port) -> Self {
-        Self { host, guest }
+    fn from(Port { host, guest, transport }: Port) -> Self {
+        Self { host, guest, transport }
     }
 }
 
 impl From<PortRecord> for Port {
-    fn from(PortRecord { host, guest }: PortRecord) -> Self {
-        Self { host, guest }
+    fn from(PortRecord { host, guest, transport }: PortRecord) -> Self {
+        Self { host, guest, transport }
     }
 }
 

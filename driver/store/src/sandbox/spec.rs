@@ -54,6 +54,7 @@ impl SandboxFolder {
     }
 
     fn store_spec(&self, spec: &Spec) -> Result {
+        self.store_secrets(&spec.options.secrets, !spec.options.auto_remove)?;
         self.write_spec_file(SPEC, spec, !spec.options.auto_remove)?;
         // The change has been made, so a copy that cannot follow it has to go.
         if self.path().join(SPEC_COPY).exists()
