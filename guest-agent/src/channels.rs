@@ -20,7 +20,7 @@ use crate::agent::Agent;
 use crate::children::{Command, Role, Terminal};
 use crate::processes::{Handle, Start};
 use crate::vsock_buffers::{self, Window};
-use crate::{accounts, ssh, stream};
+use crate::{accounts, net, ssh, stream};
 
 /// Frames are gathered up to this size before a write.
 const GATHER: usize = 128 << 10;
@@ -94,7 +94,9 @@ async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusa
 
 async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
     let own = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into()];
-    let addresses = own.map(|address| std::net::SocketAddr::new(address, port));
+    let mut addresses = Vec::from(own.map(|address| std::net::SocketAddr::new(address, port)));
+    // So `berth smoke` finds a server in any image.
+    addresses.extend(Some(net::RESOLVER).filter(|resolver| resolver.port() == port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
     let socket =
         socket.map_err(|error| Refusal::new(Code::ConnectionRefused, format!("port {port} in the guest: {error}")))?;

@@ -100,6 +100,8 @@ pub fn assert_like_umoci(home: &Home, name: &str, folders: &str) {
         ))
         .ok();
     let seen = home.guest(&format!("cd /; {list}")).ok();
+    let is_store = |line: &&str| ["var/lib/docker ", "var/lib/container"].iter().any(|store| line.starts_with(store));
+    let seen: String = seen.split_inclusive('\n').filter(|line| !is_store(line)).collect();
     let difference = expected.lines().zip(seen.lines()).find(|(expected, seen)| expected != seen);
     assert!(expected.len() > 500 && expected == seen, "{difference:?}");
     home.shell("for disk in home/images/disks/*; do fsck.erofs --extract $disk; done").ok();

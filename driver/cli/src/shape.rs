@@ -301,7 +301,7 @@ impl Shape {
             }
         }
         check_options(&options)?;
-        options.check_secret_hosts()?;
+        options.check_new_secrets()?;
         Ok(options)
     }
 }

@@ -38,9 +38,8 @@ pub fn new_spec(image: &Image, configuration: &Configuration, mut options: Optio
         volume.host = volume.host.canonicalize().map_err(at(&volume.host))?;
     }
     let defaults = image_defaults(image.record.config.clone());
-    options.check_secret_hosts()?;
-    // The value of a secret may have been given as a variable too, and must go no further.
-    options.env.retain(|(name, _)| options.secrets.iter().all(|secret| secret.name != *name));
+    options.check_new_secrets()?;
+    options.drop_secret_variables();
     let options = settle(options, &defaults)?;
     Ok(Spec {
         created_at: now(),

@@ -113,7 +113,10 @@ impl<M: Machine> Server<M> {
             Call::Start { id, .. } if id.is_main() || id.is_internal() => {
                 Err(Refusal::new(Code::InvalidArgument, format!("the process id {id} is reserved; choose another")))
             }
-            Call::Start { id, durable, spec, view, on_disconnect } => {
+            Call::Start { id, durable, mut spec, view, on_disconnect } => {
+                // The file of variables that a secret was taken from may be given again.
+                let secrets = self.updates.secrets.list();
+                spec.env.retain(|(name, _)| secrets.iter().all(|secret| secret.name != *name));
                 let id_kind = if durable { IdKind::Chosen } else { IdKind::Random };
                 self.exec(client, ExecRequest { id, start: Some(Start { spec, id_kind, on_disconnect }), view }).await
             }

@@ -170,7 +170,10 @@ pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, sock
 /// Serves a channel whose host end is a flow of datagrams, and returns why it closed.
 pub async fn serve_udp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, flow: Endpoint, request: Request) -> Close {
     conclude(guest, channel, async {
-        let mut link = accepted(channel, answered(&guest.shared, guest.open(&request)).await?)?;
+        let mut link = tokio::select! {
+            opened = answered(&guest.shared, guest.open(&request)) => accepted(channel, opened?)?,
+            close = flow.displaced(Side::Client) => return Err(close),
+        };
         // A frame that is refused here ends the relay too.
         let count = |from, frame: &Frame| drop(channel.note(from, frame));
         Ok(guest.explain(flow.relay(&mut link, End::Client, count).await).await)

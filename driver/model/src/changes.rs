@@ -139,6 +139,7 @@ impl Changes {
                 None => options.secrets.push(new.clone()),
             }
         }
+        options.drop_secret_variables();
         if let Some(authorities) = &self.secret_authorities {
             options.secret_authorities = authorities.clone();
         }

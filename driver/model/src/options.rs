@@ -318,9 +318,26 @@ impl Options {
     }
 
     /// For a new sandbox. Later, its network may be closed while its secrets stay.
-    pub fn check_secret_hosts(&self) -> Result {
+    pub fn check_new_secrets(&self) -> Result {
         let policy = self.policy();
-        self.secrets.iter().try_for_each(|secret| secret.check(&policy))
+        let others = self.env.iter().filter(|(name, _)| self.secrets.iter().all(|secret| secret.name != *name));
+        let argv = self.main.iter().flat_map(|main| &main.argv);
+        let texts = others.map(|(name, value)| (name.as_str(), value)).chain(argv.map(|word| ("the command", word)));
+        for secret in &self.secrets {
+            secret.check(&policy)?;
+            if let Some((place, _)) = texts.clone().find(|(_, text)| secret.value.is_in(text)) {
+                let name = &secret.name;
+                return Err(Error::invalid(format!(
+                    "{place} has the value of the secret {name}, which the guest would get; have the guest use ${name}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The value of a secret may have been given as a variable too, and must go no further.
+    pub fn drop_secret_variables(&mut self) {
+        self.env.retain(|(name, _)| self.secrets.iter().all(|secret| secret.name != *name));
     }
 
     fn check_memory(&self, host_memory: u64) -> Result {

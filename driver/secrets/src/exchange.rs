@@ -7,7 +7,10 @@ use std::sync::Arc;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::{Engine, alphabet};
 use berth_model::Secret;
-use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, HeaderValue};
+use hyper::header::{
+    ACCEPT_ENCODING, ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, HOST, HeaderName,
+    HeaderValue, ORIGIN, REFERER, UPGRADE,
+};
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method};
 use tokio::sync::{mpsc, watch};
@@ -20,6 +23,10 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
+
+/// No key belongs in these, and servers route by them or send them back.
+const LEFT_ALONE: [HeaderName; 5] =
+    [HOST, ORIGIN, REFERER, ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD];
 
 /// The connection is over once every holder has dropped it.
 #[derive(Debug)]
@@ -74,23 +81,34 @@ impl Exchange {
         request.method != Method::CONNECT && !names.is_empty() && names.iter().all(agrees)
     }
 
+    /// Reports the placeholders that go out in these.
+    pub(crate) fn report_strays(&self, headers: &HeaderMap, lookout: &mut Lookout) {
+        let texts = headers.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]);
+        for name in texts.flat_map(|text| lookout.see(text)) {
+            let why = "its placeholder was sent to a host that it is not for, or where a header does not take it";
+            self.report(name, Outcome::Withheld(why.into()));
+        }
+    }
+
     /// Puts in the values that are for this host, and reports each placeholder.
     pub(crate) fn rewrite(&self, request: &mut Parts) -> Result<Rewritten, Box<dyn Error + Send + Sync>> {
         let all = self.secrets.borrow().clone();
-        let (own, others): (Vec<_>, Vec<_>) = all.iter().cloned().partition(|secret| self.is_for_here(secret));
+        let own: Vec<_> = all.iter().filter(|secret| self.is_for_here(secret)).cloned().collect();
         let lookout = Lookout::new(&all)?;
         for name in lookout.clone().see(request.uri.to_string().as_bytes()) {
             self.report(name, Outcome::Withheld("its placeholder was sent in a URL; put it in a header".into()));
         }
-        let mut strays = Lookout::new(&others)?;
-        for name in request.headers.values().flat_map(|value| strays.see(value.as_bytes())) {
-            self.report(name, Outcome::Withheld("its placeholder was sent to a host that it is not for".into()));
-        }
-
         let mut substitution = Substitution::new(&own)?;
         substitution.apply(&mut request.headers)?;
         for &position in &substitution.used {
             self.report(own[position].name.clone(), Outcome::Used);
+        }
+        self.report_strays(&request.headers, &mut lookout.clone());
+        // The response to this very request would come after that upgrade, where nothing is masked.
+        let is_http2 =
+            |protocols: &HeaderValue| protocols.as_bytes().windows(2).any(|name| name.eq_ignore_ascii_case(b"h2"));
+        if request.headers.get_all(UPGRADE).iter().any(is_http2) {
+            request.headers.remove(UPGRADE);
         }
         // An echo of the value could not be found in a compressed body.
         if !substitution.used.is_empty() {
@@ -117,7 +135,7 @@ impl Substitution {
     }
 
     fn apply(&mut self, headers: &mut HeaderMap) -> Result<(), hyper::header::InvalidHeaderValue> {
-        for (name, value) in headers.iter_mut() {
+        for (name, value) in headers.iter_mut().filter(|(name, _)| !LEFT_ALONE.contains(name)) {
             let in_login = if name == AUTHORIZATION { self.in_login(value.as_bytes()) } else { None };
             if let Some(new) = in_login.or_else(|| self.in_text(value.as_bytes())) {
                 *value = HeaderValue::from_bytes(&new)?;

@@ -169,6 +169,9 @@ impl Proxy {
             for name in frame.data_ref().map(|data| lookout.see(data)).unwrap_or_default() {
                 exchange.report(name, Outcome::Withheld("its placeholder was sent in a body".into()));
             }
+            if let Some(trailers) = frame.trailers_ref() {
+                exchange.report_strays(trailers, &mut lookout);
+            }
             frame
         });
         let mut response = self.upstream.send(Request::from_parts(head, body.boxed_unsync())).await?;

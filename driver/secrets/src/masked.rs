@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
+use hyper::header::{CONTENT_LENGTH, HeaderValue};
 use hyper::{HeaderMap, Response};
 
 use crate::replace::Replacer;
@@ -15,7 +15,6 @@ pub struct Masked {
     /// `None` once it has ended.
     body: Option<Incoming>,
     masks: Replacer,
-    is_plain: bool,
     trailers: Option<HeaderMap>,
 }
 
@@ -23,13 +22,12 @@ pub fn mask(response: Response<Incoming>, masks: Replacer) -> Response<Masked> {
     let (mut head, body) = response.into_parts();
     mask_headers(&mut head.headers, &masks);
     head.extensions.remove::<ReasonPhrase>();
-    let is_plain = head.headers.get(CONTENT_ENCODING).is_none_or(|encoding| encoding == "identity");
     // Only the whole body would tell the new length, and waiting for that would delay it.
-    if is_plain && !masks.keeps_length() && !body.is_end_stream() {
+    if !masks.keeps_length() && !body.is_end_stream() {
         head.headers.remove(CONTENT_LENGTH);
     }
     let body = (!body.is_end_stream()).then_some(body);
-    Response::from_parts(head, Masked { body, masks, is_plain, trailers: None })
+    Response::from_parts(head, Masked { body, masks, trailers: None })
 }
 
 fn mask_headers(headers: &mut HeaderMap, masks: &Replacer) {
@@ -43,7 +41,6 @@ impl Masked {
     /// Returns what can be passed on so far.
     fn take(&mut self, frame: Option<Frame<Bytes>>) -> Bytes {
         match frame.map(Frame::into_data) {
-            Some(Ok(data)) if !self.is_plain => data,
             Some(Ok(data)) => self.masks.push(&data).into(),
             last => {
                 self.body = None;

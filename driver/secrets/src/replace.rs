@@ -2,9 +2,13 @@
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError, MatchKind};
 
+/// How much of a text decides whether the end of a piece is held back. A guest sees what is, and with more could guess
+/// a value letter by letter from a server that only returns the guest's own bytes.
+const TELLTALE: usize = 3;
+
 #[derive(Debug, Clone)]
 pub struct Pair {
-    /// Never empty.
+    /// Never empty, and with no control character. It is found in any letter case.
     pub old: Vec<u8>,
     pub new: Vec<u8>,
 }
@@ -20,7 +24,10 @@ pub struct Replacer {
 impl Replacer {
     pub fn new(pairs: Vec<Pair>) -> Result<Self, BuildError> {
         let mut builder = AhoCorasick::builder();
-        builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::NoncontiguousNFA));
+        builder
+            .ascii_case_insensitive(true)
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind(Some(AhoCorasickKind::NoncontiguousNFA));
         Ok(Self { finder: builder.build(pairs.iter().map(|pair| &pair.old))?, pairs, held: Vec::new() })
     }
 
@@ -63,9 +70,13 @@ impl Replacer {
         (output, done.max(end))
     }
 
-    /// The length of the longest end of `text` that more bytes could make into something to replace.
+    /// The length of the longest end of `text` that begins like something to replace, and is too short to be that.
     fn open_end(&self, text: &[u8]) -> usize {
-        let longest = |pair: &Pair| (1..pair.old.len()).rfind(|len| text.ends_with(&pair.old[..*len]));
+        let longest = |Pair { old, .. }: &Pair| {
+            let room = text.iter().rev().take(old.len() - 1).take_while(|byte| !byte.is_ascii_control()).count();
+            let begins_alike = |end: &[u8]| end.iter().zip(old).take(TELLTALE).all(|(a, b)| a.eq_ignore_ascii_case(b));
+            (1..=room).rfind(|len| begins_alike(&text[text.len() - len..]))
+        };
         self.pairs.iter().filter_map(longest).max().unwrap_or(0)
     }
 }
@@ -83,11 +94,19 @@ mod tests {
     fn pieces_give_what_the_whole_does() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let text: Vec<u8> = (0..random.usize(..40)).map(|_| b"ababcx"[random.usize(..6)]).collect();
+            let text: Vec<u8> = (0..random.usize(..40)).map(|_| b"ababcxB\n"[random.usize(..8)]).collect();
             let mut replacer = replacer();
             let mut output: Vec<u8> = text.chunks(random.usize(1..7)).flat_map(|piece| replacer.push(piece)).collect();
             output.extend(replacer.finish());
             assert_eq!(output, replacer.replace(&text), "{}", String::from_utf8_lossy(&text));
+        }
+    }
+
+    #[test]
+    fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
+        for guess in [&b"file: sk-12"[..], b"file: sk-99"] {
+            let mut replacer = Replacer::new(vec![Pair { old: "sk-1234567".into(), new: "x".into() }]).unwrap();
+            assert_eq!(replacer.push(guess), b"file: ");
         }
     }
 

@@ -11,7 +11,7 @@ use berth_protocol::{Close, CloseReason, Frame, FrameError, Side};
 use bytes::Bytes;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tracing::debug;
 
 use crate::link::{FrameReader, FrameWriter, Link};
@@ -19,16 +19,26 @@ use crate::relay::End;
 
 pub const MAX_DATAGRAM: usize = 1 << 16;
 const MAX_FLOWS: usize = 256;
-/// Datagrams that may wait for one flow's channel. Past that they are dropped.
+/// Datagrams that may wait for one flow's channel, and bytes for those of all flows. Past that they are dropped.
 const BACKLOG: usize = 64;
+const BACKLOG_BYTES: usize = 8 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A datagram, with its share of the backlog.
+type Waiting = (Bytes, OwnedSemaphorePermit);
+
 /// The datagrams of one flow.
-pub type Inbox = mpsc::Receiver<Bytes>;
+#[derive(Debug)]
+pub struct Inbox {
+    datagrams: mpsc::Receiver<Waiting>,
+    /// It closes when the flow is displaced, whatever is still waiting.
+    place: watch::Receiver<()>,
+}
 
 #[derive(Debug)]
 struct Flow {
-    inbox: mpsc::Sender<Bytes>,
+    inbox: mpsc::Sender<Waiting>,
+    _place: watch::Sender<()>,
     last_used: u64,
 }
 
@@ -37,11 +47,12 @@ struct Flow {
 pub struct Flows<K> {
     flows: HashMap<K, Flow>,
     datagrams: u64,
+    backlog: Arc<Semaphore>,
 }
 
 impl<K> Default for Flows<K> {
     fn default() -> Self {
-        Self { flows: HashMap::new(), datagrams: 0 }
+        Self { flows: HashMap::new(), datagrams: 0, backlog: Arc::new(Semaphore::new(BACKLOG_BYTES)) }
     }
 }
 
@@ -53,8 +64,9 @@ impl<K: Hash + Eq + Copy> Flows<K> {
         self.datagrams += 1;
         let flow = self.flows.get_mut(&key)?;
         flow.last_used = self.datagrams;
-        if let Err(error) = flow.inbox.try_send(datagram) {
-            debug!(%error, "dropped a datagram");
+        let share = self.backlog.clone().try_acquire_many_owned(datagram.len() as u32);
+        if !share.is_ok_and(|share| flow.inbox.try_send((datagram, share)).is_ok()) {
+            debug!("dropped a datagram");
         }
         new
     }
@@ -66,9 +78,10 @@ impl<K: Hash + Eq + Copy> Flows<K> {
         {
             self.flows.remove(&oldest);
         }
-        let (inbox, receiver) = mpsc::channel(BACKLOG);
-        self.flows.insert(key, Flow { inbox, last_used: 0 });
-        receiver
+        let (inbox, datagrams) = mpsc::channel(BACKLOG);
+        let (_place, place) = watch::channel(());
+        self.flows.insert(key, Flow { inbox, _place, last_used: 0 });
+        Inbox { datagrams, place }
     }
 }
 
@@ -100,6 +113,19 @@ impl Endpoint {
         Self { socket: Arc::downgrade(socket), peer, source: Source::Inbox(inbox) }
     }
 
+    /// Completes once the flow has lost its place among the [`Flows`].
+    pub fn displaced(&self, near: Side) -> impl Future<Output = Close> + use<> {
+        let place = match &self.source {
+            Source::Inbox(inbox) => Some(inbox.place.clone()),
+            Source::Socket(_) => None,
+        };
+        async move {
+            let Some(mut place) = place else { return std::future::pending().await };
+            while place.changed().await.is_ok() {}
+            displaced(near)
+        }
+    }
+
     /// Relays until one side ends the flow, or it has been idle for long, and returns the reason.
     /// `observe` sees every frame with the side that it came from.
     pub async fn relay(mut self, link: &mut Link, end: End, observe: impl Fn(Side, &Frame)) -> Close {
@@ -110,8 +136,10 @@ impl Endpoint {
             observe(from, frame);
         };
         let idle = async { while tokio::time::timeout(IDLE_TIMEOUT, used.notified()).await.is_ok() {} };
+        let displaced = self.displaced(near);
         let close = tokio::select! {
             biased;
+            close = displaced => close,
             Err(close) = inward(&socket, peer, &mut link.reader, end, &observe) => close,
             Err(close) = self.outward(&mut link.writer, end, &observe) => close,
             () = idle => Close::new(CloseReason::Finished, near).because("it was idle"),
@@ -145,7 +173,9 @@ impl Endpoint {
             Source::Socket(socket) => {
                 read(socket).await.map_err(|error| Close::new(CloseReason::Refused, near).because(error))
             }
-            Source::Inbox(inbox) => inbox.recv().await.ok_or_else(|| displaced(near)),
+            Source::Inbox(inbox) => {
+                inbox.datagrams.recv().await.map(|(datagram, _)| datagram).ok_or_else(|| displaced(near))
+            }
         }
     }
 }
@@ -197,8 +227,15 @@ mod tests {
         for _ in 0..2 * BACKLOG {
             assert!(flows.deliver(0, Bytes::new()).is_none());
         }
-        assert_eq!(inboxes[0].len(), BACKLOG);
+        assert_eq!(inboxes[0].datagrams.len(), BACKLOG);
         let _newest = flows.deliver(MAX_FLOWS, Bytes::new()).unwrap();
-        assert!(inboxes.iter().enumerate().all(|(key, inbox)| inbox.is_closed() == (key == 1)));
+        assert!(inboxes.iter().enumerate().all(|(key, inbox)| inbox.datagrams.is_closed() == (key == 1)));
+    }
+
+    #[test]
+    fn all_flows_together_hold_only_so_many_bytes() {
+        let (mut flows, datagram) = (Flows::default(), Bytes::from(vec![0; MAX_DATAGRAM]));
+        let inboxes: Vec<_> = (0..MAX_FLOWS).map(|key| flows.deliver(key, datagram.clone()).unwrap()).collect();
+        assert_eq!(inboxes.iter().map(|inbox| inbox.datagrams.len()).sum::<usize>(), BACKLOG_BYTES / MAX_DATAGRAM);
     }
 }

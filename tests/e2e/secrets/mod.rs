@@ -101,6 +101,10 @@ fn a_value_goes_nowhere_else_and_each_refusal_is_recorded() {
     assert_withheld(&home, "in a URL");
     assert_withheld(&home, "in a body");
     assert_eq!(server.heard(), [bare, bare, bare]);
+    home.guest(r#"curl -sS -H "Origin: $KEY" https://api.test"#).ok();
+    assert_withheld(&home, "where a header does not take it");
+    assert_eq!(with_value(&home, VALUE, "exec -e KEY s printenv KEY").ok(), placeholder);
+    server.heard();
 
     for version in ["1.1", "2"] {
         let curl = format!("{CURL} --http{version} -o /dev/null -w '%{{http_code}} %{{num_connects}},'");
@@ -224,6 +228,8 @@ fn a_secret_that_cannot_work_is_refused() {
     create(VALUE, "--net public --secret OTHER@api.test").refused(&["export the variable OTHER"]);
     create("", "--net public --secret KEY@api.test").refused(&["is empty"]);
     create(VALUE, "--net public --secret KEY@a.test --secret KEY@b.test").refused(&["given twice"]);
+    home.write(".env", "HEADER=\"Bearer ${KEY}\"");
+    create(VALUE, "--net public --dotenv .env --secret KEY@a.test").refused(&["HEADER has the value"]);
     home.write("key.pem", "-----BEGIN PRIVATE KEY-----\nAAAA\n-----END PRIVATE KEY-----\n");
     create(VALUE, "--trust-ca key.pem").refused(&["key.pem is no authority"]);
     home.assert_nothing_left();

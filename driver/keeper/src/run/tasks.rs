@@ -204,6 +204,7 @@ impl<M: Machine> Tasks<M> {
         let uses_hosts_resolvers = self.resolvers.is_empty();
         let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin, uses_hosts_resolvers };
         tokio::try_join!(booting.greet(&mut agent_link), updates.secrets.configure(&spec.options))?;
+        updates.secrets.check_guest(&spec.options)?;
         let names = self.snapshot.as_ref().map(Names::restore).unwrap_or_default();
         let router = Router::new(self.resolvers, names.clone(), spec.options.proxy.clone());
         let egress =

@@ -108,6 +108,14 @@ impl Secrets {
         Ok(key)
     }
 
+    /// A secret may have been given to a suspended guest of an older berth. That must show before it writes anything.
+    pub fn check_guest(&self, options: &Options) -> Result {
+        if needs_trust(options) && !self.agent.has(Capability::Secrets) {
+            return Err(Error::outdated(self.folder.name(), Capability::Secrets.name()));
+        }
+        Ok(())
+    }
+
     /// For a guest that has just been set up.
     pub async fn tell_new_guest(&self, options: &Options) -> Result {
         if needs_trust(options) { self.tell_guest(options).await } else { Ok(()) }
@@ -115,9 +123,6 @@ impl Secrets {
 
     /// Gives the processes that start from now on the placeholders and the authorities.
     pub async fn tell_guest(&self, options: &Options) -> Result {
-        if !self.agent.has(Capability::Secrets) {
-            return Err(Error::outdated(self.folder.name(), Capability::Secrets.name()));
-        }
         let mut authorities = options.authorities.clone();
         if !options.secrets.is_empty() {
             let own = Authority::from_key(&self.authority_key()?).and_then(|authority| authority.certificate_pem());
@@ -133,11 +138,11 @@ impl Secrets {
     /// A helper that has died is replaced first.
     pub(super) async fn begin(&self, job: Job, sockets: &[BorrowedFd<'_>]) -> Result<Link> {
         let mut state = self.state.lock().await;
-        if state.helper.as_mut().is_none_or(Helper::has_ended) {
+        if !self.list().is_empty() && state.helper.as_mut().is_none_or(Helper::has_ended) {
             warn!("the helper for secrets is gone, so another is started");
             self.configure_helper(&mut state).await?;
         }
-        let helper = state.helper.as_ref().ok_or_else(|| helper_failed("it is gone"))?;
+        let helper = state.helper.as_ref().ok_or_else(|| helper_failed("the last secret has been removed"))?;
         let begun = tokio::time::timeout(HELPER_TIMEOUT, helper.begin(job, sockets)).await;
         begun.map_err(helper_failed)?.map_err(helper_failed)
     }

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 
 pub const MAX_SECRETS: usize = 32;
 const MAX_VALUE: usize = 8 << 10;
+const MIN_RECOGNISABLE: usize = 12;
 const HTTPS_PORT: u16 = 443;
 const PLACEHOLDER_PREFIX: &str = "berth-";
 const MIN_PLACEHOLDER: usize = 32;
@@ -50,6 +51,11 @@ impl SecretValue {
             value => return Ok(Self(value.into())),
         };
         Err(Error::invalid(format!("the value of the secret {name} {flaw}")))
+    }
+
+    /// A short one is not looked for, since any text may have it by chance.
+    pub fn is_in(&self, text: &str) -> bool {
+        self.0.len() >= MIN_RECOGNISABLE && text.contains(&self.0)
     }
 
     pub fn expose(&self) -> &str {
