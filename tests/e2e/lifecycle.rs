@@ -114,8 +114,9 @@ fn pausing_during_a_transfer_loses_nothing() {
 fn a_dead_task_ends_the_sandbox_with_its_name() {
     let home = Home::with_sandbox("-p 0:80");
     let keeper = ["listener", "signals", "control", "heartbeat", "port 80"].map(|task| (task, false));
-    let agent = ["reaper", "vsock listener", "control", "SYN queue", "resolver", "listener on 127.0.0.1:15"]
-        .map(|task| (task, true));
+    let agent =
+        ["reaper", "vsock listener", "control", "SYN queue", "UDP queue", "resolver", "listener on 192.168.127.1:15"]
+            .map(|task| (task, true));
     for (index, (task, in_guest)) in keeper.into_iter().chain(agent).enumerate() {
         home.ok("start s");
         let sandbox = home.sandbox();

@@ -37,7 +37,7 @@ fn try_engine(home: &Home, engine: &str, port: u16) {
 
 #[test]
 fn docker_and_podman_run_containers_under_the_policy() {
-    let home = boot("create --name s -m 1G --allow good.test:80 -p 8001 -p 8002 oci:system");
+    let home = boot("create --name s -m 1G --tmpfs /run:exec --allow good.test:80 -p 8001 -p 8002 oci:system");
     let _names = resolvers();
     greeter(80);
     try_engine(&home, "podman", 8001);
@@ -76,14 +76,20 @@ fn systemd_runs_postgresql_and_stops_cleanly() {
 }
 
 #[test]
-fn an_ordinary_user_can_ping_watch_files_and_run_a_browser() {
-    let home = boot("create --name s -m 1G -u nobody -e HOME=/tmp -w /tmp oci:system");
+fn an_ordinary_user_can_ping_and_watch_files() {
+    let home = boot("create --name s -u nobody -w /tmp oci:system");
     // A copy has no capability.
     home.guest("cp /bin/ping . && ./ping -c 1 127.0.0.1 && ./ping -c 1 ::1").ok();
     let watch = "const fs = require('fs'); fs.mkdirSync('d');
         fs.watch('d', (_, name) => { console.log(name); process.exit() }); fs.writeFileSync('d/new', '')";
     assert_eq!(home.berth("exec s node -e").arg(watch).run().ok(), "new\n");
+}
+
+#[test]
+#[ignore = "takes minutes; scripts/soak runs it"]
+fn an_ordinary_user_can_run_chromium_with_its_own_sandbox() {
+    let home = boot("create --name s -m 1G -u nobody -e HOME=/tmp -w /tmp oci:system");
     let browser = "echo '<script>document.write(6 * 7)</script>' >page.html
         chromium --headless --disable-gpu --disable-background-networking --dump-dom file:///tmp/page.html";
-    assert!(home.guest(browser).ok().contains("42</body>"));
+    assert!(home.guest(browser).ok().contains("<body>42"));
 }

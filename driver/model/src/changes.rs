@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::expiry::OnExpire;
 use crate::name::Name;
-use crate::network::{Network, Rule, Secret, Transport};
+use crate::network::{Network, Rule, Secret};
 use crate::options::{Cpus, Options, Shape};
 use crate::port::{GuestPort, Port};
 use crate::spec::{DiskKind, Spec};
+use crate::transport::Transport;
 
 const MIB: u64 = 1 << 20;
 

@@ -21,6 +21,7 @@ mod port;
 mod spec;
 mod status;
 pub mod text;
+mod transport;
 mod volume;
 
 pub use berth_protocol::{
@@ -38,11 +39,10 @@ pub use limit::Limit;
 pub use log_level::LogLevel;
 pub use mounts::{NamedVolume, Tmpfs};
 pub use name::Name;
-pub use network::{
-    Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Transport, Verdict,
-};
+pub use network::{Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Verdict};
 pub use options::{Cpus, OnDisconnect, Options, Shape};
 pub use port::{GuestPort, Port};
 pub use spec::{DiskKind, ImageDefaults, Owner, Spec};
 pub use status::{State, Status};
+pub use transport::Transport;
 pub use volume::Volume;

@@ -19,8 +19,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Mutex;
 
 use crate::exchange::{Exchange, Rewritten};
-use crate::job::Outcome;
 use crate::masked::mask;
+use crate::upload::Upload;
 
 /// The most that the head of a request or a response may take.
 const MAX_HEAD: u32 = 128 << 10;
@@ -52,8 +52,8 @@ impl Version {
 }
 
 enum Upstream {
-    Http1(Mutex<client::conn::http1::SendRequest<Body>>),
-    Http2(client::conn::http2::SendRequest<Body>),
+    Http1(Mutex<client::conn::http1::SendRequest<Upload>>),
+    Http2(client::conn::http2::SendRequest<Upload>),
     /// With the reason.
     Refused(String),
 }
@@ -163,18 +163,9 @@ impl Proxy {
         self.is_upgrading.store(request.headers().contains_key(UPGRADE), Ordering::Relaxed);
         let guest_upgrade = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
-        let Rewritten { masks, mut lookout } = self.exchange.rewrite(&mut head)?;
-        let exchange = self.exchange.clone();
-        let body = body.map_frame(move |frame| {
-            for name in frame.data_ref().map(|data| lookout.see(data)).unwrap_or_default() {
-                exchange.report(name, Outcome::Withheld("its placeholder was sent in a body".into()));
-            }
-            if let Some(trailers) = frame.trailers_ref() {
-                exchange.report_strays(trailers, &mut lookout);
-            }
-            frame
-        });
-        let mut response = self.upstream.send(Request::from_parts(head, body.boxed_unsync())).await?;
+        let Rewritten { masks, lookout } = self.exchange.rewrite(&mut head)?;
+        let body = Upload::new(body, lookout, self.exchange.clone());
+        let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             *self.upgrades.lock().await = Some([guest_upgrade, hyper::upgrade::on(&mut response)]);
         } else {
@@ -185,7 +176,7 @@ impl Proxy {
 }
 
 impl Upstream {
-    async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
+    async fn send(&self, request: Request<Upload>) -> Result<Response<Incoming>, Failure> {
         match self {
             Self::Http1(sender) => {
                 let mut sender = sender.lock().await;

@@ -13,6 +13,7 @@ mod masked;
 mod process;
 mod replace;
 mod tls;
+mod upload;
 
 pub use authority::Authority;
 pub use exchange::Exchange;

@@ -1,12 +1,17 @@
 //! Ends the guest's TLS, once the real server has proved its name.
 
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use berth_runtime::fd::Fd;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::server::Acceptor;
-use rustls::{ClientConfig, ServerConfig};
+use rustls::{CertificateError, ClientConfig, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::server::TlsStream;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
 use crate::authority::Authority;
@@ -44,13 +49,10 @@ impl Tls {
             Err(_) => offered.first().map(Vec::as_slice),
         };
         let version = Version::named(agreed);
-        let guest = handshake.into_stream(self.posing_as(&name, agreed)?).await?;
+        let guest = GuestStream { tls: handshake.into_stream(self.posing_as(&name, agreed)?).await?, has_ended: false };
         match server {
             Ok(server) => http::proxy(exchange, version, guest, server).await,
-            Err(error) => {
-                let why = format!("cannot trust {name}: {error}; if it has a private authority, give --secret-ca");
-                http::refuse(exchange, version, guest, why).await
-            }
+            Err(error) => http::refuse(exchange, version, guest, explain(&name, &error)).await,
         }
     }
 
@@ -63,5 +65,52 @@ impl Tls {
         // No other connection would know the session.
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
+    }
+}
+
+fn explain(name: &str, error: &io::Error) -> String {
+    use CertificateError::{NotValidForName, NotValidForNameContext, Other, UnknownIssuer};
+    let remedy = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(UnknownIssuer | Other(_))) => {
+            "; if it has a private authority, give --secret-ca"
+        }
+        Some(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })) => {
+            "; its certificate needs that name as a subjectAltName"
+        }
+        _ => "",
+    };
+    format!("cannot trust {name}: {error}{remedy}")
+}
+
+/// It takes no leave of a program that has left. That program's socket would answer with a reset, which is recorded.
+struct GuestStream {
+    tls: TlsStream<Fd>,
+    has_ended: bool,
+}
+
+impl AsyncRead for GuestStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let room = buffer.remaining();
+        let read = ready!(Pin::new(&mut self.tls).poll_read(context, buffer));
+        self.has_ended |= room > 0 && buffer.remaining() == room;
+        Poll::Ready(read)
+    }
+}
+
+impl AsyncWrite for GuestStream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.tls).poll_write(context, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tls).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.has_ended { self.poll_flush(context) } else { Pin::new(&mut self.tls).poll_shutdown(context) }
     }
 }

@@ -67,6 +67,8 @@ fn a_value_goes_into_headers_and_comes_back_as_its_placeholder() {
         home.guest(&large).ok();
         server.heard();
     }
+    assert_eq!(home.guest("curl -sS --http2 -T /sent https://api.test/early").ok(), "too large");
+    assert!(!home.ok("channels -a s").lines().take(9).any(|line| line.contains("reset")));
     home.lists("channels -a s", json!({ "name": "api.test", "rule": "--secret KEY", "reason": "finished" }));
     assert_eq!(home.ok("events s").matches("put into a request").count(), 8);
 
@@ -223,7 +225,7 @@ for get in requests.get, httpx.get, httpx.Client(http2=True).get: get(sys.argv[1
 fn a_secret_that_cannot_work_is_refused() {
     let home = Home::new();
     let create = |value, options: &str| with_value(&home, value, &format!("create {options} builtin"));
-    create(VALUE, "--secret KEY@api.test").refused(&["may not reach", "--allow api.test"]);
+    create(VALUE, "--secret KEY@api.test").refused(&["may not reach", "--allow 'api.test'"]);
     create(VALUE, "--net public --secret KEY").refused(&["KEY@HOST"]);
     create(VALUE, "--net public --secret OTHER@api.test").refused(&["export the variable OTHER"]);
     create("", "--net public --secret KEY@api.test").refused(&["is empty"]);

@@ -77,6 +77,9 @@ impl Site {
         let upgrade = hyper::upgrade::on(&mut request);
         let (head, body) = request.into_parts();
         let login = head.headers.get("authorization").map_or("", |login| login.to_str().unwrap()).to_owned();
+        if head.uri.path() == "/early" {
+            return Ok(Response::builder().status(413).body(Full::from("too large").boxed()).unwrap());
+        }
         let body = body.collect().await?.to_bytes();
         let _ = self.tell.send(format!("{login}{}", String::from_utf8_lossy(&body[..body.len().min(999)])));
         let response = Response::builder().header("echo", &login);

@@ -80,7 +80,8 @@ async fn http_connect(stream: &mut TcpStream, login: Option<&Login>, target: &st
     response.parse(&head).map_err(|error| io::Error::other(format!("its answer is not HTTP ({error})")))?;
     match response.code {
         Some(200..300) => Ok(()),
-        Some(407) => Err(io::Error::other("it wants another login; give that as http://USER:PASSWORD@HOST:PORT")),
+        Some(403) => Err(io::Error::other("it answered 403; its rules may bar this host, or CONNECT to this port")),
+        Some(401 | 407) => Err(io::Error::other("it wants another login; give that as http://USER:PASSWORD@HOST:PORT")),
         code => Err(io::Error::other(format!("it answered {}", code.unwrap_or_default()))),
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ranges;
 use super::rule::{Host, Rule};
-use super::transport::Transport;
 use crate::error::{Error, Result};
+use crate::transport::Transport;
 
 pub(super) const PUBLIC_RULE: &str = "--net public";
 

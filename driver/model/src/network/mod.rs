@@ -6,11 +6,9 @@ mod proxy;
 mod ranges;
 mod rule;
 mod secret;
-mod transport;
 
 pub use allowed::{Network, Verdict};
 pub use policy::Policy;
 pub use proxy::{Login, Proxy, ProxyKind};
 pub use rule::Rule;
 pub use secret::{MAX_PLACEHOLDER, MAX_SECRETS, Secret, SecretValue};
-pub use transport::Transport;

@@ -7,7 +7,7 @@ use berth_protocol::{HOST_ALIAS, HOST_ALIAS_ADDRESS};
 use super::allowed::{Network, PUBLIC_RULE, Verdict};
 use super::ranges;
 use super::rule::{Host, Rule, is_domain};
-use super::transport::Transport;
+use crate::transport::Transport;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Policy {

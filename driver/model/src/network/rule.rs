@@ -7,8 +7,8 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::transport::Transport;
 use crate::error::{Error, Result};
+use crate::transport::Transport;
 
 const PUBLIC: &str = "public";
 

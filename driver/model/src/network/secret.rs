@@ -118,7 +118,7 @@ impl Secret {
         }
         match self.hosts.iter().find(|host| !is_reachable(host, policy)) {
             Some(host) => Err(Error::invalid(format!(
-                "the secret {name} is for {host}, which the sandbox may not reach; allow it with --allow {host}"
+                "the secret {name} is for {host}, which the sandbox may not reach; allow it with --allow '{host}'"
             ))),
             None => Ok(()),
         }
