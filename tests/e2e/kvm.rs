@@ -87,8 +87,11 @@ fn a_damaged_snapshot_is_refused_and_a_failed_one_harms_nothing() {
         mend.then(|| state[12..16].copy_from_slice(&sum.sum().to_le_bytes()));
         state
     };
+    // The CPU's maker is named first for the release, and then in the table that counts.
+    let maker = postcard::to_stdvec(&std::arch::x86_64::__cpuid(0).ebx).unwrap();
+    let maker = (0..state.len()).filter(|at| state[*at..].starts_with(&maker)).nth(1).unwrap();
     for (bytes, why) in
-        [(changed(8, false), "format 3"), (changed(900, false), "corrupt"), (changed(17, true), "unlike CPU")]
+        [(changed(8, false), "format 3"), (changed(900, false), "corrupt"), (changed(maker, true), "unlike CPU")]
     {
         home.write("home/snapshots/good/state", bytes);
         home.run("restore good s").refused(&[why]);
@@ -183,4 +186,14 @@ fn a_fork_may_dial_what_its_source_had_resolved() {
     home.guest("nc site.test 80").ok();
     home.ok("fork s copy");
     assert_eq!(home.ok("exec copy nc 93.184.216.1 80"), "93.184.216.1\n");
+}
+
+#[test]
+fn a_guest_keeps_time_by_kvms_clock_and_a_template_does_not_set_it_back() {
+    let home = Home::new();
+    let script = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource
+        before=$(date +%s); sleep 1; [ $(date +%s) -gt $before ]; grep -cE 'perfctr|waitpkg|amx' /proc/cpuinfo || true";
+    for _ in ["a cold boot", "a template"] {
+        assert_eq!(home.berth("run builtin sh -ec").arg(script).run().ok(), "kvm-clock\n0\n");
+    }
 }

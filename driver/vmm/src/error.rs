@@ -30,8 +30,8 @@ pub enum SnapshotError {
     Corrupt,
     #[error("the snapshot's memory file is truncated; remove it and take another")]
     Truncated,
-    #[error("the snapshot was taken on an unlike CPU; restore it on the host that took it")]
-    UnlikeCpu,
+    #[error("the snapshot was taken on an unlike CPU: {0}; restore it on a host like the one that took it")]
+    UnlikeCpu(String),
     #[error("the snapshot's files failed: {0}")]
     Io(#[from] io::Error),
 }

@@ -37,7 +37,7 @@ pub fn machine_error(error: berth_vmm::Error) -> Error {
         berth_vmm::Error::Kernel(_) => Code::NoKernel,
         berth_vmm::Error::Snapshot(SnapshotError::Version(_)) => Code::NewerFormat,
         berth_vmm::Error::Snapshot(SnapshotError::Corrupt | SnapshotError::Truncated) => Code::Damaged,
-        berth_vmm::Error::Snapshot(SnapshotError::UnlikeCpu) => Code::UnlikeCpu,
+        berth_vmm::Error::Snapshot(SnapshotError::UnlikeCpu(_)) => Code::UnlikeCpu,
         _ => Code::MachineFailed,
     };
     Error::part(code, error)

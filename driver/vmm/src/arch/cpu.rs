@@ -1,9 +1,10 @@
-//! What a vCPU shows the guest, and its state as plain data.
+//! A vCPU: how it is made, and its state as plain data.
 
 use kvm_bindings::*;
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
+use super::cpuid::{Cpuid, Leaf};
 use crate::error::{During, Error, SnapshotError};
 
 /// In RFLAGS.
@@ -13,6 +14,10 @@ const TSC: u32 = 0x10;
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT: u32 = 0x2ff;
 const TSC_DEADLINE: u32 = 0x6e0;
+/// KVM takes rates for the same that differ by less, in millionths.
+const TSC_TOLERANCE: u64 = 250;
+/// Far more than a second of any time-stamp counter.
+const TSC_FAR_AWAY: u64 = 1 << 40;
 
 /// The registers that Linux may have set, in the order of restoring. Those that a host lacks are left out.
 #[rustfmt::skip]
@@ -40,47 +45,46 @@ pub struct CpuState {
     tsc_khz: u32,
 }
 
-/// The host's features, less those whose state a snapshot does not keep.
-pub struct Features(CpuId);
+/// What a guest has come to rely on.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Model {
+    pub cpuid: Cpuid,
+    /// It was booted by the first release, so it may keep time by the time-stamp counter, and use AMD's counters.
+    pub is_of_release: bool,
+}
 
-impl Features {
-    pub fn of(kvm: &Kvm) -> Result<Self, Error> {
-        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read the CPU's features")?;
-        for leaf in cpuid.as_mut_slice() {
-            match (leaf.function, leaf.index) {
-                // No VMX or performance counters. A hypervisor, and a deadline timer so that no PIT is needed.
-                (1, _) => leaf.ecx = leaf.ecx & !(1 << 5 | 1 << 15) | 1 << 24 | 1 << 31,
-                // No shadow stacks or branch tracking.
-                (7, 0) => (leaf.ecx, leaf.edx) = (leaf.ecx & !(1 << 7), leaf.edx & !(1 << 20)),
-                (0xa, _) => (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0),
-                // No asynchronous page faults.
-                (0x4000_0001, _) => leaf.eax &= !(1 << 4 | 1 << 10 | 1 << 14),
-                // No SVM, and no AMD topology leaves.
-                (0x8000_0001, _) => leaf.ecx &= !(1 << 2 | 1 << 22),
-                _ => {}
-            }
-        }
-        cpuid.retain(|leaf| !matches!(leaf.function, 0xb | 0x1f));
-        Ok(Self(cpuid))
-    }
+/// The most that a guest can have on this host.
+pub fn offered(kvm: &Kvm) -> Result<Cpuid, Error> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read the CPU's features")?;
+    let leaf = |&kvm_cpuid_entry2 { function, index, flags, eax, ebx, ecx, edx, .. }| Leaf {
+        function,
+        index,
+        flags,
+        registers: [eax, ebx, ecx, edx],
+    };
+    Ok(Cpuid::offered(supported.as_slice().iter().map(leaf).collect()))
+}
 
-    /// What a guest has come to rely on: the vendor, the model and the features.
-    pub fn model(&self) -> Vec<u32> {
-        let words = |leaf: &kvm_cpuid_entry2| match leaf.function {
-            0 | 7 | 0x4000_0001 => vec![leaf.eax, leaf.ebx, leaf.ecx, leaf.edx],
-            1 | 0xd | 0x8000_0001 => vec![leaf.eax, leaf.ecx, leaf.edx],
-            _ => vec![],
-        };
-        self.0.as_slice().iter().flat_map(words).collect()
-    }
+fn to_entries(cpuid: &Cpuid) -> Result<CpuId, Error> {
+    let entry = |&Leaf { function, index, flags, registers: [eax, ebx, ecx, edx] }| kvm_cpuid_entry2 {
+        function,
+        index,
+        flags,
+        eax,
+        ebx,
+        ecx,
+        edx,
+        ..Default::default()
+    };
+    CpuId::from_entries(&cpuid.0.iter().map(entry).collect::<Vec<_>>()).during("describe a vCPU")
 }
 
 /// One of `count` cores in one package.
-pub fn create(vm: &VmFd, features: &Features, id: u8, count: u8) -> Result<VcpuFd, Error> {
+pub fn create(vm: &VmFd, model: &Model, id: u8, count: u8) -> Result<VcpuFd, Error> {
     let vcpu = vm.create_vcpu(id.into()).during("create a vCPU")?;
     let id = u32::from(id);
     let count = u32::from(count);
-    let mut cpuid = features.0.clone();
+    let mut cpuid = to_entries(&model.cpuid)?;
     let id_bits = count.next_power_of_two().ilog2();
     for leaf in cpuid.as_mut_slice() {
         match leaf.function {
@@ -158,10 +162,48 @@ pub fn save(vcpu: &VcpuFd) -> Result<CpuState, Error> {
     Ok(state)
 }
 
-pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<(), Error> {
-    if vcpu.get_tsc_khz().ok() != Some(state.tsc_khz) {
-        vcpu.set_tsc_khz(state.tsc_khz).map_err(|_| SnapshotError::UnlikeCpu)?;
+/// Before Linux 6.7, KVM takes a time-stamp counter within a second of its own for a wish to be in step, and ignores
+/// the value. A template's guest is that young. So the first vCPU's is set far away before any is restored.
+pub fn unsettle_counter(first: &VcpuFd, state: &CpuState) -> Result<(), Error> {
+    let saved = state.msrs.iter().find(|(index, _)| *index == TSC).map_or(0, |(_, value)| *value);
+    set_msrs(first, &[(TSC, saved.wrapping_add(TSC_FAR_AWAY))])
+}
+
+/// What becomes of a saved time-stamp counter's rate.
+#[derive(Debug, PartialEq, Eq)]
+enum Rate {
+    Restored,
+    /// Its guest keeps time by KVM's clock, so its timers only fire early, and are set again.
+    Faster,
+    Impossible,
+}
+
+fn rate(saved_khz: u32, host_khz: u32, can_scale: bool, model: &Model) -> Rate {
+    let is_same = u64::from(saved_khz.abs_diff(host_khz)) * 1_000_000 < u64::from(host_khz) * TSC_TOLERANCE;
+    if is_same || can_scale {
+        Rate::Restored
+    } else if model.is_of_release {
+        Rate::Impossible
+    } else if saved_khz > host_khz {
+        // KVM makes up the difference in steps.
+        Rate::Restored
+    } else {
+        Rate::Faster
     }
+}
+
+pub fn restore_rate(vm: &VmFd, vcpu: &VcpuFd, state: &CpuState, model: &Model) -> Result<(), Error> {
+    let host_khz = vcpu.get_tsc_khz().during("read a vCPU's rate")?;
+    match rate(state.tsc_khz, host_khz, vm.check_extension(Cap::TscControl), model) {
+        Rate::Restored if host_khz != state.tsc_khz => vcpu.set_tsc_khz(state.tsc_khz).during("set a vCPU's rate"),
+        Rate::Restored | Rate::Faster => Ok(()),
+        Rate::Impossible => {
+            Err(SnapshotError::UnlikeCpu("this one cannot count time at that one's rate".into()).into())
+        }
+    }
+}
+
+pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<(), Error> {
     let write = || {
         vcpu.set_mp_state(state.run_state)?;
         vcpu.set_regs(&state.general)?;
@@ -175,4 +217,24 @@ pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<(), Error> {
     write().during("restore a vCPU")?;
     set_msrs(vcpu, &state.msrs)?;
     vcpu.set_vcpu_events(&state.events).during("restore a vCPU")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_guest_that_keeps_time_by_its_counter_needs_the_same_rate() {
+        for (host_khz, can_scale, of_release, of_this_build) in [
+            (2_000_400, false, Rate::Restored, Rate::Restored),
+            (3_000_000, true, Rate::Restored, Rate::Restored),
+            (3_000_000, false, Rate::Impossible, Rate::Faster),
+            (1_000_000, false, Rate::Impossible, Rate::Restored),
+        ] {
+            let on_host = |is_of_release| {
+                rate(2_000_000, host_khz, can_scale, &Model { cpuid: Cpuid(Vec::new()), is_of_release })
+            };
+            assert_eq!((on_host(true), on_host(false)), (of_release, of_this_build), "{host_khz}");
+        }
+    }
 }

@@ -19,3 +19,8 @@ pub fn has_virtualisation() -> bool {
     let svm = __cpuid(0x8000_0001).ecx & (1 << 2) != 0;
     vmx || svm
 }
+
+/// Whether this host is itself a virtual machine.
+pub fn is_virtual() -> bool {
+    __cpuid(1).ecx & (1 << 31) != 0
+}

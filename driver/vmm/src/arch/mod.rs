@@ -2,6 +2,7 @@
 
 pub mod boot;
 pub mod cpu;
+pub mod cpuid;
 pub mod host;
 pub mod layout;
 mod mp_table;
@@ -11,3 +12,5 @@ pub mod serial;
 
 /// The guest ends its machine with a triple fault, on a panic too.
 pub const KERNEL_OPTIONS: &str = "console=ttyS0 reboot=t no_timer_check tsc=reliable";
+/// KVM keeps its clock true on any host that a guest is restored on. It cannot promise that of the time-stamp counter.
+pub const KVM_KERNEL_OPTIONS: &str = " clocksource=kvm-clock";

@@ -1,6 +1,9 @@
 //! What KVM emulates around the CPUs: the interrupt controllers and the clock.
 
-use kvm_bindings::{KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip};
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PMU_CAP_DISABLE,
+    kvm_clock_data, kvm_enable_cap, kvm_irqchip,
+};
 use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
 
@@ -14,9 +17,25 @@ pub struct PlatformState {
 }
 
 pub fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
-    let vm = kvm.create_vm().during("create a VM")?;
+    let vm = loop {
+        match kvm.create_vm() {
+            // Any signal does that, a stop or a debugger's too.
+            Err(error) if error.errno() == libc::EINTR => {}
+            created => break created.during("create a VM")?,
+        }
+    };
     vm.set_tss_address(TSS).during("place the TSS")?;
     Ok(vm)
+}
+
+/// CPUID cannot hide AMD's oldest performance counters. Linux 5.18 and later can take them away.
+pub fn remove_counters(vm: &VmFd) -> Result<(), Error> {
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) as u32 & KVM_PMU_CAP_DISABLE == 0 {
+        return Ok(());
+    }
+    let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+    vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() })
+        .during("take the performance counters away")
 }
 
 pub fn create_interrupt_controllers(vm: &VmFd) -> Result<(), Error> {

@@ -15,7 +15,8 @@ use super::mmio::Transport;
 use super::snapshot::{SnapshotFiles, State};
 use super::vcpu::Vcpus;
 use super::worker::Worker;
-use crate::arch::{boot, cpu, platform};
+use crate::arch::cpu::{self, Model};
+use crate::arch::{KVM_KERNEL_OPTIONS, boot, platform};
 use crate::config::{self, Config};
 use crate::confine::{self, Profile};
 use crate::control::{self, Command, Counters, Reply, Wires};
@@ -34,20 +35,28 @@ struct Machine {
     vcpus: Vcpus,
     vsock: Vsock,
     vsock_transport: Arc<Transport>,
-    worker: Arc<Worker>,
+    /// Those of the disks and the balloon.
+    workers: Vec<Arc<Worker>>,
     control: Arc<OwnedFd>,
-    cpu_model: Vec<u32>,
+    cpu_words: Vec<u32>,
+    model: Model,
     paused: bool,
 }
 
 pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) -> Result<Infallible, Error> {
     let kvm = Kvm::new().during("open /dev/kvm")?;
-    let features = cpu::Features::of(&kvm)?;
-    let cpu_model = features.model();
+    let offered = cpu::offered(&kvm)?;
+    let model = match &config.snapshot {
+        Some(snapshot) => snapshot.model(&offered)?,
+        None => Model { cpuid: offered.for_boot(), is_of_release: false },
+    };
     let vm = Arc::new(platform::create_vm(&kvm)?);
+    if !model.is_of_release {
+        platform::remove_counters(&vm)?;
+    }
     let mut ram = Ram::new(config.memory_bytes)?;
     if let Some(snapshot) = &config.snapshot {
-        snapshot.check_fit(&cpu_model, config.vcpus, config.memory_bytes)?;
+        snapshot.check_shape(config.vcpus, config.memory_bytes)?;
         ram.map_snapshot(&snapshot.memory, &snapshot.state.extents)?;
     }
     // Adding memory is much quicker while there are no interrupt controllers.
@@ -57,15 +66,15 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
 
     let mut bus = Bus::new(&vm, ram.guest.clone(), registers, wires.console)?;
     let mut vsock = Vsock::new(config.agent_port, wires.agent).during("make the vsock device")?;
-    let disks = [Ok(Block::joined(config.image)), Block::new(config.disk, false)];
     let control = Arc::new(wires.control);
-    let mut worker = Worker::new(control.clone());
+    let mut reading = Worker::new(control.clone());
+    // Each disk that is written has a thread of its own, so that a flush holds up no other.
+    let mut writing = vec![Worker::new(control.clone())];
     // Snapshots rely on this order, so a new device goes after the balloon.
-    for disk in disks {
-        plug(&vm, &mut bus, &mut worker, disk.during("open a disk")?)?;
-    }
+    plug(&vm, &mut bus, &mut reading, Block::joined(config.image))?;
+    plug(&vm, &mut bus, &mut writing[0], Block::new(config.disk, false).during("open a disk")?)?;
     let vsock_transport = bus.attach(&vm, vsock.identity())?;
-    plug(&vm, &mut bus, &mut worker, Balloon)?;
+    plug(&vm, &mut bus, &mut reading, Balloon)?;
     // On a thread of its own, since the file server may keep it waiting.
     let mut shares_worker = None;
     if let Some(socket) = file_server {
@@ -73,17 +82,17 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
         plug(&vm, &mut bus, shares_worker.insert(Worker::new(control.clone())), device)?;
     }
     for volume in config.volumes {
-        plug(&vm, &mut bus, &mut worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
+        let worker = if volume.read_only { &mut reading } else { writing.push_mut(Worker::new(control.clone())) };
+        plug(&vm, &mut bus, worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
     }
     vsock.wake_on(&*control, false).during("watch the control socket")?;
     vsock.wake_on(vsock_transport.kick_fd(), true).during("watch a queue")?;
 
-    let fds =
-        (0..config.vcpus).map(|id| cpu::create(&vm, &features, id, config.vcpus)).collect::<Result<Vec<_>, _>>()?;
+    let fds = (0..config.vcpus).map(|id| cpu::create(&vm, &model, id, config.vcpus)).collect::<Result<Vec<_>, _>>()?;
     match config.snapshot.take() {
-        Some(snapshot) => restore(&snapshot.state, &vm, &fds, &bus, &mut vsock)?,
+        Some(snapshot) => restore(&snapshot.state, &model, &vm, &fds, &bus, &mut vsock)?,
         None => {
-            let options = config::kernel_options() + &bus.kernel_options();
+            let options = config::kernel_options() + KVM_KERNEL_OPTIONS + &bus.kernel_options();
             let entry = boot::load(&ram.guest, &mut config.kernel, config.initramfs, &options, config.vcpus)?;
             boot::enter(&fds[0], entry)?;
         }
@@ -93,13 +102,27 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     confine::apply(Profile::Vmm)?;
 
     let bus = Arc::new(bus);
-    let worker = start_worker("storage", worker, control.clone())?;
+    let workers = writing.into_iter().chain([reading]).map(|worker| start_worker("storage", worker, control.clone()));
+    let workers = workers.collect::<Result<_, _>>()?;
     if let Some(worker) = shares_worker {
         start_worker("shares", worker, control.clone())?;
     }
     let vcpus = Vcpus::start(fds, &bus, &control)?;
     info!(vcpus = config.vcpus, memory_mib = config.memory_bytes >> 20, "the guest is running on KVM");
-    Machine { vm, ram, bus, vcpus, vsock, vsock_transport, worker, control, cpu_model, paused: false }.serve()
+    Machine {
+        vm,
+        ram,
+        bus,
+        vcpus,
+        vsock,
+        vsock_transport,
+        workers,
+        control,
+        cpu_words: offered.released_words(),
+        model,
+        paused: false,
+    }
+    .serve()
 }
 
 /// Gives a device the next place on the bus, and has the worker serve it.
@@ -108,7 +131,20 @@ fn plug(vm: &Arc<VmFd>, bus: &mut Bus, worker: &mut Worker, device: impl Device 
     Ok(())
 }
 
-fn restore(state: &State, vm: &VmFd, vcpus: &[VcpuFd], bus: &Bus, vsock: &mut Vsock) -> Result<(), Error> {
+fn restore(
+    state: &State,
+    model: &Model,
+    vm: &VmFd,
+    vcpus: &[VcpuFd],
+    bus: &Bus,
+    vsock: &mut Vsock,
+) -> Result<(), Error> {
+    for (vcpu, saved) in vcpus.iter().zip(&state.cpus) {
+        cpu::restore_rate(vm, vcpu, saved, model)?;
+    }
+    if let (Some(first), Some(saved)) = (vcpus.first(), state.cpus.first()) {
+        cpu::unsettle_counter(first, saved)?;
+    }
     for (vcpu, saved) in vcpus.iter().zip(&state.cpus) {
         cpu::restore(vcpu, saved)?;
     }
@@ -153,7 +189,9 @@ impl Machine {
                     Reply::Done
                 }
                 Command::Counters => Reply::Counters(Counters { exits: self.vcpus.exits(), ..self.vsock.counters() }),
-                Command::RetryDisk => self.worker.retry().map(|()| Reply::Done)?,
+                Command::RetryDisk => {
+                    self.workers.iter().try_for_each(|worker| worker.retry()).map(|()| Reply::Done)?
+                }
                 Command::EndIfHalted => self.end_if_halted().map(|()| Reply::Done)?,
                 Command::Snapshot => match self.save(files) {
                     Ok(()) => Reply::Done,
@@ -181,9 +219,10 @@ impl Machine {
             }
             _ => return Err("that needs a paused machine and two files").during("take a snapshot"),
         };
-        self.worker.serve_all()?;
+        self.workers.iter().try_for_each(|worker| worker.serve_all())?;
         let state = State {
-            cpu_model: self.cpu_model.clone(),
+            cpu_words: self.cpu_words.clone(),
+            model: Some(self.model.clone()),
             memory_bytes: self.ram.bytes,
             platform: platform::save(&self.vm)?,
             cpus: self.vcpus.save()?,

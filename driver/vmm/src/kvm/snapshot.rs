@@ -1,6 +1,7 @@
 //! A stored machine: a state file, and a sparse file with the guest's memory.
 //!
-//! The state file is a [`Header`], then [`State`] in postcard's encoding.
+//! The state file is a [`Header`], then [`State`] and the CPU's [`Model`] in postcard's encoding. The first release
+//! neither writes nor reads the last.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -11,7 +12,8 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::bus::BusState;
-use crate::arch::cpu::{CpuState, Features};
+use crate::arch::cpu::{self, CpuState, Model};
+use crate::arch::cpuid::Cpuid;
 use crate::arch::platform::PlatformState;
 use crate::error::{During, Error, SnapshotError};
 use crate::virtio::vsock::VsockState;
@@ -37,7 +39,8 @@ pub struct SnapshotFiles {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct State {
-    pub cpu_model: Vec<u32>,
+    /// The host's [`Cpuid::released_words`], by which the first release decides whether it can go on.
+    pub cpu_words: Vec<u32>,
     pub memory_bytes: u64,
     pub cpus: Vec<CpuState>,
     pub platform: PlatformState,
@@ -45,11 +48,13 @@ pub(crate) struct State {
     pub vsock: VsockState,
     /// The parts of the memory file that hold anything.
     pub extents: Vec<Range<u64>>,
+    #[serde(skip)]
+    pub model: Option<Model>,
 }
 
 impl State {
     pub fn write(&self, mut file: &File) -> Result<(), SnapshotError> {
-        let body = postcard::to_stdvec(self).map_err(io::Error::other)?;
+        let body = postcard::to_stdvec(&(self, &self.model)).map_err(io::Error::other)?;
         let header = Header { magic: MAGIC, version: U32::new(VERSION), checksum: U32::new(crc32fast::hash(&body)) };
         Ok(file.write_all(&[header.as_bytes(), &body].concat())?)
     }
@@ -65,7 +70,12 @@ impl State {
         if header.checksum != crc32fast::hash(body) {
             return Err(SnapshotError::Corrupt);
         }
-        postcard::from_bytes(body).map_err(|_| SnapshotError::Corrupt)
+        match postcard::take_from_bytes(body).map_err(|_| SnapshotError::Corrupt)? {
+            (state, []) => Ok(state),
+            (state, rest) => {
+                Ok(Self { model: postcard::from_bytes(rest).map_err(|_| SnapshotError::Corrupt)?, ..state })
+            }
+        }
     }
 }
 
@@ -95,14 +105,18 @@ impl Snapshot {
     /// Checks that this host's CPU can go on where the snapshot's stopped.
     pub fn check_cpu(&self) -> Result<(), Error> {
         let kvm = kvm_ioctls::Kvm::new().during("open /dev/kvm")?;
-        let model = Features::of(&kvm)?.model();
-        Ok(self.check_fit(&model, self.state.cpus.len() as u8, self.state.memory_bytes)?)
+        Ok(self.model(&cpu::offered(&kvm)?).map(drop)?)
     }
 
-    pub(crate) fn check_fit(&self, cpu_model: &[u32], vcpus: u8, memory_bytes: u64) -> Result<(), SnapshotError> {
-        if self.state.cpu_model != cpu_model {
-            return Err(SnapshotError::UnlikeCpu);
-        }
+    /// What its guest is to be shown on a host that offers `host`.
+    pub(crate) fn model(&self, host: &Cpuid) -> Result<Model, SnapshotError> {
+        let of_release =
+            || Some(Model { cpuid: host.with_released_words(&self.state.cpu_words)?, is_of_release: true });
+        let model = self.state.model.clone().or_else(of_release).ok_or(SnapshotError::Corrupt)?;
+        host.lacks(&model.cpuid).map_or(Ok(model), |what| Err(SnapshotError::UnlikeCpu(what)))
+    }
+
+    pub(crate) fn check_shape(&self, vcpus: u8, memory_bytes: u64) -> Result<(), SnapshotError> {
         let fits = self.state.cpus.len() == usize::from(vcpus) && self.state.memory_bytes == memory_bytes;
         if fits { Ok(()) } else { Err(SnapshotError::Corrupt) }
     }
