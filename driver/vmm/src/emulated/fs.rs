@@ -5,17 +5,18 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 
-use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringT};
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic};
 use vmm_sys_util::epoll::EventSet;
 
+use super::features::FEATURES;
 use super::monitor::Monitor;
 use crate::error::{During, Error};
 use crate::process::end;
 use crate::virtio::fs::{Fs, QUEUE_SIZE, QUEUES};
-use crate::virtio::{COMMON_FEATURES, Device, Memory};
+use crate::virtio::{Device, Memory};
 
 /// The event for replies, and for QEMU's going on after a stop. Lower numbers are the queues' and the daemon's.
 const WAKE: u64 = 4;
@@ -87,7 +88,7 @@ impl VhostUserBackendMut for Backend {
     }
 
     fn features(&self) -> u64 {
-        COMMON_FEATURES | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        FEATURES
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {

@@ -1,5 +1,6 @@
 //! The `emulated` engine: QEMU runs the CPU and the disks, and our other devices join it over vhost-user.
 
+mod features;
 pub mod fs;
 mod monitor;
 pub mod qemu;

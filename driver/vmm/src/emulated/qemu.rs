@@ -62,7 +62,7 @@ pub fn spawn(config: &Config, console: &File, sockets: Sockets) -> Result<Pid, E
         let id = format!("disk{index}");
         let file = format!("file=/proc/self/fd/{},file.locking=off", pass(disk));
         qemu.args(["-drive", &format!("if=none,id={id},format={format},{file},{mode}")]);
-        qemu.args(["-device", &format!("virtio-blk-device,drive={id}")]);
+        qemu.args(["-device", &format!("virtio-blk-device,drive={id},event_idx=off")]);
     }
     qemu.args(["-chardev", &format!("socket,id=monitor,fd={}", pass(&sockets.monitor))]);
     qemu.args(["-mon", "chardev=monitor,mode=control"]);

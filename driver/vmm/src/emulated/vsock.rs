@@ -7,12 +7,13 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 
 use tracing::{debug, info};
-use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures};
 use vhost_user_backend::{VhostUserBackendMut, VhostUserDaemon, VringMutex, VringT};
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic};
 use vmm_sys_util::epoll::EventSet;
 
+use super::features::FEATURES;
 use super::fs;
 use super::monitor::Monitor;
 use crate::confine::{self, Profile};
@@ -20,7 +21,7 @@ use crate::control::{self, Command, Reply, Wires};
 use crate::error::{During, Error};
 use crate::process::end;
 use crate::virtio::vsock::Vsock;
-use crate::virtio::{COMMON_FEATURES, Device, Memory, QUEUE_SIZE};
+use crate::virtio::{Device, Memory, QUEUE_SIZE};
 
 /// The event for the device's own sockets; lower numbers are the queues' and the daemon's.
 const SOCKETS: u64 = 4;
@@ -131,7 +132,7 @@ impl VhostUserBackendMut for Backend {
     }
 
     fn features(&self) -> u64 {
-        COMMON_FEATURES | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        FEATURES
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
