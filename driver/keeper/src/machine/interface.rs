@@ -51,6 +51,11 @@ pub trait Machine: Send + Sync + 'static {
     /// Returns once nothing of the machine runs or has the disk.
     fn destroy(&self);
 
+    /// Kills it, and does not wait for the host to take back its memory. Until then it has the disk's lock.
+    fn abandon(&self) {
+        self.destroy();
+    }
+
     fn vmm_pid(&self) -> Option<i32>;
 
     /// The console's last lines, with nothing in them that a terminal would obey.

@@ -43,16 +43,21 @@ impl Parts {
         self.0.iter().try_for_each(|part| kill(part.pid, Signal::SIGCONT))
     }
 
-    /// Kills and reaps them all. One that had begun to exit keeps its own status.
-    pub fn destroy(&mut self) -> Vec<PartExit> {
+    /// Unless the caller reaps them, init does once the keeper has ended.
+    pub fn kill(&mut self) -> Vec<Part> {
         let parts = std::mem::take(&mut self.0);
         for part in &parts {
             if let Err(error) = kill(part.pid, Signal::SIGKILL) {
                 warn!(%error, ?part, "cannot kill a part of the machine");
             }
         }
+        parts
+    }
+
+    /// Kills and reaps them all. One that had begun to exit keeps its own status.
+    pub fn destroy(&mut self) -> Vec<PartExit> {
         let mut exits = Vec::new();
-        for Part { role, pid } in parts {
+        for Part { role, pid } in self.kill() {
             match waitpid(pid, None) {
                 Ok(status) => exits.push(PartExit { role, pid, status }),
                 Err(error) => warn!(%error, ?role, "cannot reap a part of the machine"),

@@ -283,6 +283,11 @@ impl Machine for Vmm {
         self.destroy_parts();
     }
 
+    fn abandon(&self) {
+        self.parts.lock().kill();
+        self.destroy_parts();
+    }
+
     fn vmm_pid(&self) -> Option<i32> {
         self.parts.lock().pid(Role::Vmm).map(Pid::as_raw)
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use berth_model::call::{Boot, BootKind};
-use berth_model::{Code, Error, Result, Spec, State};
+use berth_model::{Code, Error, Options, Result, Spec, State};
 use berth_protocol::Message;
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
@@ -79,6 +79,8 @@ pub struct Tasks<M> {
     resolvers: Vec<SocketAddr>,
     home: Home,
     is_new: bool,
+    /// Nothing that its machine has open is used again, so nobody needs to wait for that to be gone.
+    is_disposable: bool,
     /// What this generation resumes.
     snapshot: Option<SavedMachine>,
 }
@@ -107,6 +109,9 @@ impl<M: Machine> Tasks<M> {
             BootKind::Wake => Some(folder.woken()),
             BootKind::DiskOnly | BootKind::Helper => None,
         };
+        let Options { auto_remove, volumes, named_volumes, .. } = &spec.options;
+        let is_disposable =
+            *auto_remove && volumes.is_empty() && named_volumes.is_empty() && boot.kind != BootKind::Helper;
         let server = Server {
             trees: Trees::new(guest.shared.clone(), agent.clone()),
             updates,
@@ -127,6 +132,7 @@ impl<M: Machine> Tasks<M> {
             resolvers: if own_resolvers.is_empty() { boot.resolvers.clone() } else { own_resolvers },
             home: Home::new(boot.home.clone()),
             is_new: boot.new,
+            is_disposable,
             snapshot,
         }
     }
@@ -171,6 +177,7 @@ impl<M: Machine> Tasks<M> {
     pub async fn run(self, agent_link: Link, origin: Origin, began: Instant) {
         let server = self.server.clone();
         let Guest { shared, machine } = &server.guest;
+        let is_disposable = self.is_disposable;
         // A sandbox that is removed at its end has no need to flush.
         if !server.spec.options.auto_remove {
             server.room.take_reserve();
@@ -186,7 +193,11 @@ impl<M: Machine> Tasks<M> {
             never = heartbeat::watch_for_halt(shared, &**machine) => match never {},
         };
         shared.end(outcome);
-        machine.destroy();
+        if is_disposable {
+            machine.abandon();
+        } else {
+            machine.destroy();
+        }
         server.room.release_reserve();
         // Output that had left the guest still waits in its sockets.
         let recorded = shared.until(|rules| (!rules.has_recordings()).then_some(()));
