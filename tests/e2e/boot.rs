@@ -120,6 +120,19 @@ fn a_guest_panic_is_named_and_a_failed_boot_quotes_the_console() {
 }
 
 #[test]
+fn a_report_has_the_host_and_each_result_and_tells_of_a_failure() {
+    let home = Home::new();
+    let report = || fs::read_to_string(home.path("berth-report.txt")).unwrap();
+    assert_eq!(home.ok("doctor --report"), "berth-report.txt\n");
+    for words in ["model name", "osrelease", "passed   restart", "run --cold", "64 MiB of output"] {
+        assert!(report().contains(words), "{words} is not in: {}", report());
+    }
+    home.assert_nothing_left();
+    assert_eq!(home.berth("doctor --report").env("BERTH_KERNEL", "missing").run().code, 125);
+    assert_eq!(report().matches("FAILED").count(), 3, "{}", report());
+}
+
+#[test]
 fn smoke_passes_and_names_a_broken_step() {
     let home = Home::new();
     assert_eq!(home.ok("smoke --junit report.xml").matches("passed").count(), 9);

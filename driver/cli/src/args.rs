@@ -375,7 +375,11 @@ pub enum Command {
     },
     /// Check this host, and say how to fix what it lacks
     #[command(after_help = example!("doctor"))]
-    Doctor,
+    Doctor {
+        /// Also run the smoke test and a short benchmark, and write all of it to one file
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "berth-report.txt")]
+        report: Option<PathBuf>,
+    },
     /// Test this host end to end
     #[command(after_help = example!("smoke --junit report.xml"))]
     Smoke(SmokeArgs),

@@ -10,7 +10,9 @@ use crate::args::{Command, SnapshotsAction};
 use crate::images::Bars;
 use crate::interrupt::interruptible;
 use crate::output::{each, say, say_plain};
-use crate::{attach, doctor, filter, images, listing, logs, overview, run, smoke, ssh, transfer, update, volumes};
+use crate::{
+    attach, doctor, filter, images, listing, logs, overview, report, run, smoke, ssh, transfer, update, volumes,
+};
 
 /// Returns the exit status. `tree` has every command.
 pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> Result<u8> {
@@ -104,7 +106,8 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
         }
         Command::Info { style } => return overview::info(client, &style).await,
         Command::Version { style } => overview::version(&style)?,
-        Command::Doctor => return doctor::run(client),
+        Command::Doctor { report: None } => return doctor::run(client),
+        Command::Doctor { report: Some(path) } => return report::write(client, &path),
         Command::Smoke(arguments) => return smoke::run(client, arguments).await,
         Command::Setup { source, force } => images::build_kernel(client, source.as_deref(), force)?,
         Command::Completions { shell } => {

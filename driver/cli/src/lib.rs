@@ -15,6 +15,7 @@ mod options;
 mod output;
 mod overview;
 mod program;
+mod report;
 mod run;
 mod shape;
 mod signals;
