@@ -261,7 +261,10 @@ impl Children {
         for fd in stdio.iter().skip(usize::from(stdin.is_none())).filter(|_| user.uid != 0) {
             fchown(fd, Some(Uid::from_raw(user.uid)), None)?;
         }
-        if role == Role::Main {
+        // Containers' programs log through /proc/1/fd, where only root may open the agent's own.
+        let is_under_agent = role == Role::Main && matches!(namespaces, Namespaces::Agents);
+        let covers_init = is_under_agent && user.uid != 0;
+        if is_under_agent && !covers_init {
             init::pose_as_main(&stdio[1], &stdio[2])?;
         }
         let is_limited = matches!(role, Role::Main | Role::Workload);
@@ -278,6 +281,7 @@ impl Children {
             terminal: is_terminal,
             limits: if is_limited { self.defaults.lock().limits.clone() } else { Vec::new() },
             namespaces,
+            covers_init,
         };
         let cgroup = if role == Role::Exporter { self.cgroups.take_outside() } else { self.cgroups.take() }?;
         let starting = match spawn::start(program, cgroup.folder.as_fd()) {

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use tracing::warn;
 
-/// A way to something that is open, and may have no other.
+/// A way to something that is open, and may have no other. The agent's `/proc/self/fd` may show the main process's.
 pub fn path_of(fd: RawFd) -> PathBuf {
-    format!("/proc/self/fd/{fd}").into()
+    format!("/proc/thread-self/fd/{fd}").into()
 }
 
 /// Empty if there is no such file.

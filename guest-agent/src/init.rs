@@ -77,7 +77,7 @@ impl Init {
     }
 }
 
-/// Makes `/proc/1/fd/1` and `/proc/1/fd/2` lead to these, since containers' programs log by those paths.
+/// Makes `/proc/1/fd/1` and `/proc/1/fd/2` lead to these.
 ///
 /// The agent becomes neither a reader nor a writer of them, so they end when they would have.
 pub fn pose_as_main(stdout: &OwnedFd, stderr: &OwnedFd) -> io::Result<()> {

@@ -38,6 +38,8 @@ pub fn mount_all() -> Result<Disk> {
     umask(Mode::from_bits_truncate(0o022));
     let (none, plain) = (MsFlags::empty(), MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
     mount_at("/dev", "devtmpfs", "dev", MsFlags::MS_NOSUID, "")?;
+    // Out of sight. A user namespace may mount a /proc only if one with nothing mounted in it is somewhere.
+    mount_at("/proc", "proc", "proc", plain, "")?;
     mount_at("/image", "erofs", "/dev/vda", MsFlags::MS_RDONLY, "")?;
     mount_at("/disk", "ext4", "/dev/vdb", MsFlags::MS_NOATIME, EXT4_OPTIONS)?;
     let disk = Disk::prepare(Path::new("/disk"), File::open("/image")?)?;

@@ -36,6 +36,8 @@ pub struct Program {
     pub terminal: bool,
     pub limits: Vec<Limit>,
     pub namespaces: Namespaces,
+    /// `/proc/1/fd` is to show its descriptors.
+    pub covers_init: bool,
 }
 
 /// Those of process ids, mounts and cgroups.
@@ -180,6 +182,10 @@ fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> 
     let prepare = |number, arguments| run(Step::Prepare, number, arguments);
     let (zeros, open_files) = ([0_u64; 4], [65536_u64, 1 << 20]);
     enter(&program.namespaces).map_err(|errno| (Step::Prepare, errno))?;
+    if program.covers_init {
+        let [own, inits] = [c"/proc/self/fd", c"/proc/1/fd"].map(|path| path.as_ptr() as usize);
+        prepare(SYS_mount, [own, inits, 0, MS_BIND as usize])?;
+    }
     prepare(SYS_setsid, [0; 4])?;
     for (target, source) in program.stdio.iter().enumerate() {
         prepare(SYS_dup2, [source.as_raw_fd() as usize, target, 0, 0])?;

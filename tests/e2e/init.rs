@@ -44,6 +44,13 @@ fn logging_through_the_agents_pid_reaches_the_main_output() {
     let ran = home.berth("run builtin sh -c").arg(script).run();
     assert_eq!((ran.out().as_str(), ran.err.as_str()), ("out\n", "err\n"));
     assert_eq!(home.berth("run -t builtin sh -c").arg(script).run().ok(), "out\r\nerr\r\n");
+
+    let nested = "unshare -Urmpf --mount-proc cat /proc/1/comm";
+    let main = format!("{script}; {nested}; touch /tmp/done; exec sleep 999");
+    home.berth("run -d --name s -u nobody builtin sh -c").arg(main).run().ok();
+    eventually("it has written", || home.ok("logs s") == "out\ncat\n");
+    assert_eq!(home.run("logs s").err, "err\n");
+    eventually("the agent still finds its own descriptors", || home.ok("diff s").contains("A /tmp/done"));
 }
 
 #[test]

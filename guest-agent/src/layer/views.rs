@@ -30,7 +30,7 @@ impl Views {
             let opened = libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, c"/".as_ptr(), libc::OPEN_TREE_CLONE);
             OwnedFd::from_raw_fd(Errno::result(opened)? as RawFd)
         };
-        let of_agent = |fd: RawFd, below: &str| PathBuf::from(format!("/proc/1/fd/{fd}/{below}"));
+        let of_agent = |fd: RawFd, below: &str| PathBuf::from(format!("/proc/1/task/1/fd/{fd}/{below}"));
         Ok(Self {
             image: of_agent(image, "."),
             merged: path_of(root.as_raw_fd()).join("."),
