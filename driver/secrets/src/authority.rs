@@ -25,10 +25,15 @@ fn subject(common_name: String) -> DistinguishedName {
     name
 }
 
+/// The library's own choice, P-384, takes many times as long at each start and each connection.
+fn new_key_pair() -> Result<KeyPair, Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 impl Authority {
     /// In PKCS #8.
     pub fn new_key() -> Result<Vec<u8>, Error> {
-        Ok(KeyPair::generate()?.serialize_der())
+        Ok(new_key_pair()?.serialize_der())
     }
 
     pub fn from_key(key: &[u8]) -> Result<Self, Error> {
@@ -57,7 +62,7 @@ impl Authority {
         parameters.use_authority_key_identifier_extension = true;
         parameters.not_before = (SystemTime::now() - DAYS_BEFORE * DAY).into();
         parameters.not_after = (SystemTime::now() + DAYS_AFTER * DAY).into();
-        let key = KeyPair::generate()?;
+        let key = new_key_pair()?;
         let certificate = parameters.signed_by(&key, &Issuer::from_params(&self.parameters, &self.key))?;
         Ok((certificate.into(), PrivateKeyDer::Pkcs8(key.serialize_der().into())))
     }

@@ -26,7 +26,7 @@ pub enum Job {
 #[derive(Serialize, Deserialize)]
 pub struct Config {
     pub secrets: Vec<Secret>,
-    /// Who may vouch for their hosts, in PEM.
+    /// Who may vouch for their hosts beside the system's authorities, in PEM.
     pub trusted: String,
     pub authority_key: Vec<u8>,
 }

@@ -12,6 +12,7 @@ mod lookout;
 mod masked;
 mod process;
 mod replace;
+mod system;
 mod tls;
 mod upload;
 
@@ -22,3 +23,4 @@ pub use http::{Version, proxy};
 pub use job::{ARGUMENT, Config, Job, Outcome, Report, Target, receive, send};
 pub use lookout::Lookout;
 pub use process::main;
+pub use system::system_authorities;

@@ -20,6 +20,7 @@ use crate::exchange::Exchange;
 use crate::greeting::GreetingReader;
 use crate::http::Failure;
 use crate::job::{Config, Job, Report, receive, send};
+use crate::system::system_authorities;
 use crate::tls::Tls;
 
 /// Past this the helper dies, and its keeper starts another.
@@ -27,6 +28,8 @@ const MAX_MEMORY: u64 = 1 << 30;
 
 #[derive(Default)]
 struct Helper {
+    /// They are read before the helper is confined.
+    system_authorities: Vec<u8>,
     secrets: watch::Sender<Arc<[Secret]>>,
     tls: watch::Sender<Option<Arc<Tls>>>,
 }
@@ -48,12 +51,13 @@ fn run() -> Result<(), Failure> {
     prctl::set_dumpable(false)?;
     setrlimit(Resource::RLIMIT_DATA, MAX_MEMORY, MAX_MEMORY)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let helper = Arc::new(Helper { system_authorities: system_authorities()?, ..Helper::default() });
     confine::apply(Profile::Secrets)?;
     // A panic's message may quote a value. The keeper sees the job's link close.
     std::panic::set_hook(Box::new(|_| {}));
     runtime.block_on(async {
         let jobs = Fd::new(io::stdin().as_fd().try_clone_to_owned()?)?;
-        let helper = Arc::new(Helper::default());
+
         loop {
             match jobs.when(Interest::READABLE, |socket| control::receive(socket)).await {
                 Ok((job, sockets)) => _ = tokio::spawn(helper.clone().work(job, sockets)),
@@ -79,7 +83,7 @@ impl Helper {
 
     async fn configure(&self, mut link: Link) -> Result<(), Failure> {
         let Some(config) = receive::<Config>(&mut link.reader).await? else { return Ok(()) };
-        let outcome = Tls::new(&config).map(|tls| {
+        let outcome = Tls::new(&config, &self.system_authorities).map(|tls| {
             self.tls.send_replace(Some(Arc::new(tls)));
             self.secrets.send_replace(config.secrets.into());
         });

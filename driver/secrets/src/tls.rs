@@ -2,7 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use berth_runtime::fd::Fd;
@@ -22,26 +22,42 @@ use crate::job::Config;
 
 pub struct Tls {
     provider: Arc<CryptoProvider>,
-    client: ClientConfig,
+    /// In PEM.
+    trusted: Vec<u8>,
+    /// It is made for the first connection, since parsing a host's authorities would be much of a sandbox's start.
+    client: OnceLock<ClientConfig>,
     authority: Authority,
 }
 
 impl Tls {
-    pub fn new(config: &Config) -> Result<Self, Failure> {
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let trusted = match config.trusted.trim() {
-            "" => Vec::new(),
-            pem => berth_tls::certificates(pem.as_bytes())?,
+    pub fn new(config: &Config, system_authorities: &[u8]) -> Result<Self, Failure> {
+        Ok(Self {
+            provider: Arc::new(rustls::crypto::aws_lc_rs::default_provider()),
+            trusted: [config.trusted.as_bytes(), b"\n", system_authorities].concat(),
+            client: OnceLock::new(),
+            authority: Authority::from_key(&config.authority_key)?,
+        })
+    }
+
+    fn client(&self) -> Result<ClientConfig, Failure> {
+        if let Some(client) = self.client.get() {
+            return Ok(client.clone());
+        }
+        let trusted = match self.trusted.trim_ascii() {
+            [] => Vec::new(),
+            pem => {
+                berth_tls::certificates(pem).map_err(|why| format!("the trusted authorities are unusable: {why}"))?
+            }
         };
-        let client = berth_tls::client(trusted, provider.clone())?.with_no_client_auth();
-        Ok(Self { provider, client, authority: Authority::from_key(&config.authority_key)? })
+        let client = berth_tls::client(trusted, self.provider.clone())?.with_no_client_auth();
+        Ok(self.client.get_or_init(|| client).clone())
     }
 
     pub async fn serve(&self, exchange: Arc<Exchange>, guest: Fd, server: Fd) -> Result<(), Failure> {
         let name = exchange.target.name.clone();
         let handshake = LazyConfigAcceptor::new(Acceptor::default(), guest).await?;
         let offered = offered_versions(&handshake.client_hello());
-        let mut client = self.client.clone();
+        let mut client = self.client()?;
         client.alpn_protocols = offered.clone();
         let server = TlsConnector::from(Arc::new(client)).connect(ServerName::try_from(name.clone())?, server).await;
         let agreed = match &server {

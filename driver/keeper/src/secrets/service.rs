@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::{Capability, Code, Error, Options, Result, Secret, SecretValue, at};
-use berth_protocol::{Question, SYSTEM_BUNDLES, Trust};
+use berth_protocol::{Question, Trust};
 use berth_runtime::link::Link;
 use berth_secrets::{Authority, Config, Job};
 use berth_store::{AtomicWrite, SandboxFolder, files};
@@ -41,15 +41,6 @@ fn needs_trust(options: &Options) -> bool {
     !options.secrets.is_empty() || !options.authorities.is_empty()
 }
 
-fn system_authorities() -> Result<String> {
-    for path in SYSTEM_BUNDLES {
-        if let Some(bundle) = files::read(path.as_ref())? {
-            return Ok(String::from_utf8_lossy(&bundle).into());
-        }
-    }
-    Ok(String::new())
-}
-
 impl Secrets {
     pub fn new(folder: SandboxFolder, agent: Agent) -> Self {
         Self { folder, agent, list: watch::Sender::default(), state: Mutex::default() }
@@ -76,7 +67,7 @@ impl Secrets {
     async fn configure_helper(&self, state: &mut State) -> Result {
         let running = state.helper.take().and_then(|mut helper| (!helper.has_ended()).then_some(helper));
         let mut helper = running.map_or_else(Helper::start, Ok).map_err(helper_failed)?;
-        let trusted = format!("{}\n{}", state.trusted, system_authorities()?);
+        let trusted = state.trusted.clone();
         let config = Config { secrets: self.with_values()?, trusted, authority_key: self.authority_key()? };
         let configured = tokio::time::timeout(HELPER_TIMEOUT, helper.configure(&config)).await;
         configured.map_err(helper_failed)?.map_err(helper_failed)?;
@@ -129,8 +120,8 @@ impl Secrets {
             authorities += &own.map_err(helper_failed)?;
         }
         let placeholders = options.secrets.iter().map(|secret| (secret.name.clone(), secret.placeholder.clone()));
-        let trust =
-            Trust { authorities, system_authorities: system_authorities()?, placeholders: placeholders.collect() };
+        let system_authorities = String::from_utf8_lossy(&berth_secrets::system_authorities()?).into();
+        let trust = Trust { authorities, system_authorities, placeholders: placeholders.collect() };
         self.agent.ask_within(HELPER_TIMEOUT, Question::Trust(trust)).await?;
         Ok(())
     }
