@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use berth_protocol::accounts::User;
-use berth_protocol::{Close, CloseReason, ExitStatus, Refusal, SESSION_VARIABLE, Side, Stream};
+use berth_protocol::{Close, CloseReason, ExitStatus, MAX_DATA, Refusal, SESSION_VARIABLE, Side, Stream};
+use berth_runtime::bulk::Bulk;
 use berth_runtime::fd::Fd;
 use berth_runtime::relay::Chunks;
 use russh::server::{Handle, Msg};
@@ -132,11 +133,12 @@ async fn pass_output(
 }
 
 async fn pump(source: &Fd, stream: Stream, client: &Client) {
-    let mut chunks = Chunks::default();
+    let (mut chunks, bulk) = (Chunks::default(), Bulk::default());
     loop {
         match chunks.read(source).await {
             Ok(data) if data.is_empty() => return,
             Ok(data) => {
+                bulk.grow_pipe(data.len(), source, MAX_DATA as i32);
                 if !client.send(stream, data).await {
                     return;
                 }
