@@ -22,6 +22,15 @@ fn damaged(what: &str) -> Error {
     Error::new(Code::Damaged, format!("{what}; remove it and take another"))
 }
 
+/// What a saved machine is resumed for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Restore,
+    Fork,
+    /// Nobody needs the saved disk afterwards, so the copy takes it.
+    LastFork,
+}
+
 /// The copies of a fork that is not complete. Any that an interruption leaves are named.
 struct Forks(Vec<Sandbox>);
 
@@ -56,7 +65,7 @@ impl Client {
 
     /// Resumes a snapshot as a new sandbox, or in place of the one that it was taken of.
     pub async fn restore(&self, snapshot: &Name, name: &Name) -> Result<Sandbox> {
-        self.resume(&self.home().snapshots().open(snapshot)?, name, true).await
+        self.resume(&self.home().snapshots().open(snapshot)?, name, Purpose::Restore).await
     }
 
     /// Makes copies of a running sandbox, which share its memory until they write to it. It makes all or none.
@@ -78,7 +87,8 @@ impl Client {
         let staging = stage.await?;
         let mut forks = Forks(Vec::new());
         for name in names {
-            match self.resume(&SavedMachine::at(staging.path()), name, false).await {
+            let purpose = if Some(name) == names.last() { Purpose::LastFork } else { Purpose::Fork };
+            match self.resume(&SavedMachine::at(staging.path()), name, purpose).await {
                 Ok(fork) => forks.0.push(fork),
                 Err(error) => {
                     self.remove_forks(&mut forks).await;
@@ -153,16 +163,16 @@ impl Client {
         Ok(description)
     }
 
-    async fn resume(&self, saved: &SavedMachine, name: &Name, may_replace: bool) -> Result<Sandbox> {
+    async fn resume(&self, saved: &SavedMachine, name: &Name, purpose: Purpose) -> Result<Sandbox> {
         let mut taken = self.check(saved)?;
         let origin = self.home().sandbox(&taken.spec.name);
         secrets::recover(&mut taken.spec, &origin)?;
         let folder = self.home().sandbox(name);
-        let replaces = may_replace && folder.spec().is_ok_and(|present| present.id == taken.spec.id);
+        let replaces = purpose == Purpose::Restore && folder.spec().is_ok_and(|present| present.id == taken.spec.id);
         let spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec) }, name, taken.disk_only);
         let boot = self.launcher().plan(&spec, 0)?;
         let lock = acquire(&folder, if replaces { SandboxFolder::lock } else { SandboxFolder::claim }).await?;
-        if let Err(error) = self.fill(&folder, saved, &spec, replaces).await {
+        if let Err(error) = self.fill(&folder, saved, &spec, purpose, replaces).await {
             return Err(abandon_if(!replaces, &folder, error));
         }
         let generation = taken.generation.max(folder.status()?.generation) + 1;
@@ -176,10 +186,21 @@ impl Client {
     }
 
     /// Gives a sandbox's folder the files of a snapshot. The folder's lock must be held.
-    async fn fill(&self, folder: &SandboxFolder, saved: &SavedMachine, spec: &Spec, replaces: bool) -> Result {
+    async fn fill(
+        &self,
+        folder: &SandboxFolder,
+        saved: &SavedMachine,
+        spec: &Spec,
+        purpose: Purpose,
+        replaces: bool,
+    ) -> Result {
         // Nothing is ended until the new disk is there.
         self.create_missing_volumes(spec).await?;
-        copy_sparse(&saved.disk(), &folder.restored_disk())?;
+        if purpose == Purpose::LastFork {
+            fs::rename(saved.disk(), folder.restored_disk()).map_err(at(saved.disk()))?;
+        } else {
+            copy_sparse(&saved.disk(), &folder.restored_disk())?;
+        }
         if replaces {
             self.end_now(folder, KeeperSignal::Replace).await?;
             folder.discard_suspension()?;
