@@ -45,6 +45,8 @@ fn build_agent(out: &Path) -> Result<PathBuf, Box<dyn std::error::Error>> {
         .arg("--target-dir")
         .arg(&folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
+        // Every boot copies it twice, and each page that it uses after a restore is a fault on the host.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "s")
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;

@@ -1,6 +1,7 @@
 //! What programs expect of a Linux machine, and get there from udev, `sysctl.d` or a container's runtime.
 
 use std::fs::{self, Permissions};
+use std::io::ErrorKind;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -22,6 +23,11 @@ const DEVICES_FOR_ALL: [&str; 2] = ["/dev/fuse", "/dev/net/tun"];
 pub fn provide(disk: &Disk) -> Result<()> {
     for (name, value) in SETTINGS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
+    }
+    // It makes room for huge pages, which the guest has none of, and would wake it twice a second.
+    match fs::write("/proc/sys/vm/compaction_proactiveness", "0") {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        written => written.context("turning off compaction in the background")?,
     }
     for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
