@@ -37,6 +37,7 @@ mod trees;
 mod trust;
 mod usual;
 mod vsock_buffers;
+mod warm;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -88,6 +89,7 @@ fn run_as_init() -> Result<Infallible> {
 async fn serve() -> Result<Infallible> {
     let disk = root::mount_all().context("mounting the root")?;
     let agent = Arc::new(Agent::start(disk)?);
+    warm::if_for_template();
     let listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?;
     let listener = Fd::new(listener)?;
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;

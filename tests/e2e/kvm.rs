@@ -121,12 +121,44 @@ fn templates_hold_no_secret_and_are_rebuilt_when_damaged() {
 }
 
 #[test]
+fn a_template_has_the_shell_read_and_learns_a_working_set_that_may_be_damaged() {
+    let home = Home::with_sandbox("-m 128M");
+    let again = "berth rm -f s; berth create --name s -m 128M builtin";
+    home.shell(again).ok();
+    let sectors_read = || home.guest("awk '{print $3}' /sys/block/vda/stat").ok().trim().parse::<u64>().unwrap();
+    let before = sectors_read();
+    home.guest("cat /bin/sh >/dev/null").ok();
+    assert_eq!(sectors_read(), before);
+    // The machine answers in order, so this follows the list.
+    assert_eq!(home.json("stats s")["from_template"], true);
+    home.shell("test -s home/templates/*/working-set").ok();
+
+    home.shell(&format!("printf 'no list of pages!' >$(ls home/templates/*/working-set); {again}")).ok();
+    assert_eq!(home.guest("cat /etc/hostname").ok(), "s\n");
+    assert_eq!(home.json("stats s")["from_template"], true);
+}
+
+#[test]
 fn sandboxes_with_different_shares_start_from_one_template() {
     let home = Home::new();
     home.shell("mkdir a b; echo first >a/f; echo second >b/f; berth run -m 128M -v a:/a builtin cat /a/f").ok();
     home.ok("create --name s -m 128M -v b:/b -v a/f:/alone:ro builtin");
     assert_eq!(home.json("stats s")["from_template"], true);
     assert_eq!(home.guest("cat /b/f /alone; test ! -e /a").ok(), "second\nfirst\n");
+}
+
+#[test]
+fn sandboxes_with_different_volumes_start_from_one_template_that_has_nothing_of_them() {
+    let home = Home::new();
+    home.shell("berth volume create --size 64M small; berth volume create --size 256M large").ok();
+    home.shell("printf hunter2hunter2 | dd of=home/volumes/small/disk conv=notrunc").ok();
+    home.shell("berth run -m 128M -v small:/a -v large:/b builtin sh -c 'echo first >/a/f; echo second >/b/f'").ok();
+    assert_eq!(home.shell("grep -l hunter2hunter2 home/templates/*/memory | wc -l").ok(), "0\n");
+    // That run has not waited for its machine's end, and both volumes are free all the same.
+    home.ok("create --name s -m 128M -v large:/long/path:ro -v small:/b builtin");
+    assert_eq!(home.json("stats s")["from_template"], true);
+    let seen = home.guest("cat /long/path/f /b/f /sys/block/vdc/size /sys/block/vdc/ro; touch /b/new").ok();
+    assert_eq!(seen, "second\nfirst\n524288\n1\n");
 }
 
 #[test]

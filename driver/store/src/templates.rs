@@ -90,6 +90,11 @@ impl CacheEntry {
         &self.saved
     }
 
+    /// The pages that a guest writes soon after its restore. The first such guest's keeper adds it.
+    pub fn working_set(&self) -> PathBuf {
+        self.saved.path().join("working-set")
+    }
+
     pub fn stage(&self) -> Result<Staging> {
         Staging::new(&self.cache.0)
     }

@@ -28,6 +28,8 @@ pub struct Config {
     pub disk: File,
     /// The guest's `/dev/vdc` and on.
     pub volumes: Vec<Volume>,
+    /// The guest warms its caches, and finds the volumes' places empty, so that it can be saved with nothing of them.
+    pub is_for_template: bool,
     pub shares: Vec<Share>,
     /// Resumes this instead of booting.
     pub snapshot: Option<Snapshot>,
@@ -43,10 +45,11 @@ pub struct Volume {
     pub read_only: bool,
 }
 
-/// The kernel's command line on both engines.
+/// The kernel's command line on both engines. Unless they are expedited, RCU's grace periods take a few ticks each.
 pub(crate) fn kernel_options() -> String {
     format!(
-        "{} quiet panic=-1 dummy.numdummies=0 rcupdate.rcu_cpu_stall_suppress=1 page_reporting.page_reporting_order=9",
+        "{} quiet panic=-1 dummy.numdummies=0 rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1 \
+         page_reporting.page_reporting_order=9",
         arch::KERNEL_OPTIONS
     )
 }

@@ -27,7 +27,7 @@ const COMMON: &[c_long] = &[
     SYS_epoll_pwait, SYS_ppoll, SYS_eventfd2, SYS_pipe2, SYS_futex, SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_rseq, SYS_set_robust_list,
     SYS_sched_yield, SYS_sched_getaffinity, SYS_getpid, SYS_gettid, SYS_getrandom, SYS_clock_gettime,
-    SYS_restart_syscall, SYS_exit, SYS_exit_group,
+    SYS_preadv2, SYS_restart_syscall, SYS_exit, SYS_exit_group,
 ];
 
 #[rustfmt::skip]

@@ -24,6 +24,12 @@ pub enum Command {
     /// Ends the machine if no interrupt can wake any of its CPUs. With no firmware there is nothing to switch off, so
     /// that is all there is to see of a guest that has powered off.
     EndIfHalted,
+    /// Writes the guest's [`WorkingSet`](crate::WorkingSet) to the file that comes with it.
+    SaveWorkingSet,
+    /// For a guest that has booted for a template, once that is saved.
+    ShowVolumes,
+    /// Gives up the disks and their locks, for a machine that is about to be killed.
+    CloseDisks,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

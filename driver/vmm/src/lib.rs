@@ -20,4 +20,5 @@ pub use berth_files::Share;
 pub use config::{Config, Engine, Volume};
 pub use error::{Error, SnapshotError};
 pub use kvm::snapshot::{Snapshot, SnapshotFiles};
+pub use kvm::working_set::WorkingSet;
 pub use launch::{Machine, Part, Role, launch};

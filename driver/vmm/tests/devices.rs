@@ -131,10 +131,10 @@ fn a_disk_serves_only_what_lies_on_it_and_a_read_only_one_takes_no_write() {
     let mut driver = Driver::new(&memory, 0);
     let mut request = |read_only, kind: u64, sector: u64, data: &[u8], room: &[u32]| {
         driver.offer(&[&kind.to_le_bytes(), &[&sector.to_le_bytes(), data].concat()], room);
-        Block::new(file.try_clone().unwrap(), read_only)
-            .unwrap()
-            .serve(&memory, std::slice::from_mut(&mut driver.queue))
-            .unwrap();
+        let mut disk = Block::new(file.try_clone().unwrap(), read_only).unwrap();
+        disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap();
+        disk.settle();
+        disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap();
         driver.collect().unwrap()
     };
     assert_eq!(request(false, 1, 7, &[9; 512], &[1]), [0]);
@@ -153,7 +153,50 @@ fn a_failed_flush_ends_the_machine_and_is_never_answered() {
     // A socket cannot be synced.
     let mut disk = Block::new(std::os::fd::OwnedFd::from(UnixStream::pair().unwrap().0).into(), false).unwrap();
     driver.offer(&[&flush, &[0; 8]], &[1]);
+    disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap();
+    assert!(disk.settle());
     let failure = disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap_err();
     assert!(failure.to_string().contains("cannot flush"), "{failure}");
     assert_eq!(driver.collect(), None);
+}
+
+#[test]
+fn a_flush_holds_up_no_request_behind_it_and_one_from_before_a_reset_is_not_answered() {
+    let (memory, file) = (memory(1), tempfile::tempfile().unwrap());
+    file.set_len(4096).unwrap();
+    let (mut driver, mut disk) = (Driver::new(&memory, 0), Block::new(file, false).unwrap());
+    let (write, flush) = (1_u64.to_le_bytes(), 4_u64.to_le_bytes());
+    // The size of its answer tells the flush from the write.
+    driver.offer(&[&flush, &[0; 8]], &[2]);
+    driver.offer(&[&write, &[0; 8], &[7; 512]], &[1]);
+    let turn = |disk: &mut Block, driver: &mut Driver| {
+        disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap();
+        disk.settle();
+        std::iter::from_fn(|| driver.collect()).map(|answer| answer.len()).collect::<Vec<_>>()
+    };
+    assert_eq!(turn(&mut disk, &mut driver), [1]);
+    assert_eq!(turn(&mut disk, &mut driver), [2]);
+    driver.offer(&[&flush, &[0; 8]], &[2]);
+    assert!(turn(&mut disk, &mut driver).is_empty());
+    disk.activate();
+    assert!(turn(&mut disk, &mut driver).is_empty());
+}
+
+#[test]
+fn many_reads_of_what_the_host_has_not_cached_each_get_their_own_bytes() {
+    let (memory, mut file) = (memory(1), tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    (0..60).for_each(|block| file.write_all(&[block; 1 << 20]).unwrap());
+    file.sync_all().unwrap();
+    nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    let (mut driver, mut disk) = (Driver::new(&memory, 0), Block::new(file, true).unwrap());
+    (0..60_u64).for_each(|block| driver.offer(&[&[0; 8], &(block << 11).to_le_bytes()], &[8192, 1]));
+    loop {
+        disk.serve(&memory, std::slice::from_mut(&mut driver.queue)).unwrap();
+        if !disk.settle() {
+            break;
+        }
+    }
+    let mut answers: Vec<_> = std::iter::from_fn(|| driver.collect()).collect();
+    answers.sort();
+    assert!(answers.into_iter().eq((0..60).map(|block| [&[block; 8192][..], &[0]].concat())));
 }

@@ -70,3 +70,6 @@ pub const SESSION_VARIABLE: &str = "BERTH_SESSION";
 pub const MAX_PENDING_DIALS: usize = 256;
 /// DNS queries of one guest that may await their answers.
 pub const MAX_PENDING_QUERIES: usize = 64;
+
+/// On the kernel's command line, it tells the agent that the guest is to be saved as a template.
+pub const TEMPLATE_OPTION: &str = "berth.template";

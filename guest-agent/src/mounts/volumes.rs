@@ -26,6 +26,7 @@ const DATA: &str = "/dev/volume/data";
 const UNFINISHED: &str = "/dev/volume/data.new";
 /// The image and the sandbox's own disk come before.
 const FIRST_DEVICE: u8 = b'c';
+const PLATFORM_BUS: &str = "/sys/bus/platform";
 const FIFREEZE: u64 = 0xc004_5877;
 
 /// The roots of those that are written.
@@ -36,6 +37,9 @@ impl Volumes {
     /// A volume that has never been written begins as a copy of `target`, which `owner` takes over.
     pub(super) fn mount(&self, position: u8, target: &str, read_only: bool, owner: Option<User>) -> Result<()> {
         let device = format!("/dev/vd{}", char::from(FIRST_DEVICE + position));
+        if !Path::new(&device).try_exists()? {
+            find_devices().context("looking for the volumes' disks")?;
+        }
         let access = if read_only { MsFlags::MS_RDONLY } else { MsFlags::empty() };
         mount_at(STAGE, "ext4", &device, access | MsFlags::MS_NOATIME, EXT4_OPTIONS)
             .context("the volume is damaged; run e2fsck on `disk` in its folder, or remove it")?;
@@ -69,6 +73,16 @@ impl Volumes {
         }
         Ok(())
     }
+}
+
+/// A guest that has booted for a template has found the volumes' places empty. Their order gives them their names.
+fn find_devices() -> io::Result<()> {
+    let places = (0..).map(|number| format!("virtio-mmio.{number}"));
+    for place in places.take_while(|place| Path::new(PLATFORM_BUS).join("devices").join(place).exists()) {
+        // That leaves alone a device that has its driver.
+        fs::write(Path::new(PLATFORM_BUS).join("drivers_probe"), place)?;
+    }
+    Ok(())
 }
 
 fn fill(target: &str, owner: Option<User>) -> io::Result<()> {

@@ -24,7 +24,8 @@ const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Origin {
     /// With the template that is to be made of it, if any.
     Cold(Option<Template>),
-    Template,
+    /// With the template, if it has no working set yet.
+    Template(Option<Template>),
     Snapshot,
 }
 
@@ -63,14 +64,16 @@ impl Launcher<'_> {
         }
         let template = Template::of(&self.home.templates(), self.spec, self.boot)?;
         if let Some(template) = &template
-            && let Some(machine) = self.resume(template, start)?
+            && let Some(resumed) = self.resume(template, start)?
         {
             info!("resumed a template");
-            return Ok((machine, Origin::Template));
+            return Ok(resumed);
         }
         info!("booting from a blank disk");
         disk::make_blank(&self.home.templates(), self.spec.options.disk, &disk)?;
-        Ok((start(None)?, Origin::Cold(template)))
+        let config = Config { is_for_template: template.is_some(), ..self.config(None)? };
+        // SAFETY: as above.
+        Ok((unsafe { Launched::new(config, self.folder) }?, Origin::Cold(template)))
     }
 
     /// `None` if the template is missing or does not work, and then nothing is left of it or of the attempt.
@@ -80,15 +83,16 @@ impl Launcher<'_> {
         &self,
         template: &Template,
         start: impl Fn(Option<Snapshot>) -> Result<Launched>,
-    ) -> Result<Option<Launched>> {
-        let attempt = || -> Result<Option<Launched>> {
+    ) -> Result<Option<(Launched, Origin)>> {
+        let attempt = || -> Result<Option<(Launched, Origin)>> {
             let Some(snapshot) = template.take(&self.folder.disk())? else { return Ok(None) };
+            let origin = Origin::Template(snapshot.working_set.is_empty().then(|| template.clone()));
             let machine = start(Some(snapshot))?;
             machine.wait_for_agent(TEMPLATE_TIMEOUT)?;
-            Ok(Some(machine))
+            Ok(Some((machine, origin)))
         };
         match attempt() {
-            Ok(Some(machine)) => return Ok(Some(machine)),
+            Ok(Some(resumed)) => return Ok(Some(resumed)),
             Ok(None) => {}
             // That is no fault of the template's, and a blank disk would find no room either.
             Err(error) if error.code() == Code::NoSpace => return Err(error),
@@ -125,6 +129,7 @@ impl Launcher<'_> {
             disk,
             shares: options.volumes.iter().map(|volume| self.share(volume)).collect::<Result<_>>()?,
             volumes: options.named_volumes.iter().map(attach).collect::<Result<_>>()?,
+            is_for_template: false,
             snapshot,
             agent_port: berth_protocol::VSOCK_PORT,
             log: self.log,

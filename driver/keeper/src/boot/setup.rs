@@ -115,6 +115,7 @@ impl<M: Machine> Booting<'_, M> {
             // A template only saves time, so a sandbox boots all the same if there is no room for one.
             Err(error) => warn!(%error, "cannot save a template"),
         }
+        self.machine.show_volumes().await?;
         self.machine.set_paused(false).await
     }
 }

@@ -1,6 +1,7 @@
 //! What the keeper's tasks need of a machine, whichever engine it has.
 
 use std::io;
+use std::path::Path;
 
 use berth_model::{MachineCounters, Result};
 use berth_protocol::Request;
@@ -39,8 +40,14 @@ pub trait Machine: Send + Sync + 'static {
     /// Makes the machine die if its guest has halted for good.
     fn end_if_halted(&self) -> impl Future<Output = Result> + Send;
 
+    /// Lets the guest find the volumes that were hidden while it booted for a template.
+    fn show_volumes(&self) -> impl Future<Output = Result> + Send;
+
     /// Writes the state and the memory. The machine must be paused.
     fn save(&self, to: &SavedMachine) -> impl Future<Output = Result> + Send;
+
+    /// Writes which pages of its snapshot the guest has changed.
+    fn save_working_set(&self, to: &Path) -> impl Future<Output = Result> + Send;
 
     /// Any answer also shows that the machine lived when it was asked.
     fn counters(&self) -> impl Future<Output = Result<MachineCounters>> + Send;
@@ -51,9 +58,10 @@ pub trait Machine: Send + Sync + 'static {
     /// Returns once nothing of the machine runs or has the disk.
     fn destroy(&self);
 
-    /// Kills it, and does not wait for the host to take back its memory. Until then it has the disk's lock.
-    fn abandon(&self) {
-        self.destroy();
+    /// Kills it, and does not wait for the host to take back its memory. Until then it may have its own disk's lock,
+    /// but nothing of it has a share or a volume.
+    fn abandon(&self) -> impl Future<Output = ()> + Send {
+        async { self.destroy() }
     }
 
     fn vmm_pid(&self) -> Option<i32>;

@@ -43,21 +43,25 @@ impl Parts {
         self.0.iter().try_for_each(|part| kill(part.pid, Signal::SIGCONT))
     }
 
-    /// Unless the caller reaps them, init does once the keeper has ended.
-    pub fn kill(&mut self) -> Vec<Part> {
-        let parts = std::mem::take(&mut self.0);
-        for part in &parts {
+    /// Kills them all, and keeps only the file server to be reaped. Init reaps the rest once the keeper has ended.
+    pub fn abandon_engine(&mut self) {
+        self.kill();
+        self.0.retain(|part| part.role == Role::FileServer);
+    }
+
+    fn kill(&self) {
+        for part in &self.0 {
             if let Err(error) = kill(part.pid, Signal::SIGKILL) {
                 warn!(%error, ?part, "cannot kill a part of the machine");
             }
         }
-        parts
     }
 
     /// Kills and reaps them all. One that had begun to exit keeps its own status.
     pub fn destroy(&mut self) -> Vec<PartExit> {
         let mut exits = Vec::new();
-        for Part { role, pid } in self.kill() {
+        self.kill();
+        for Part { role, pid } in std::mem::take(&mut self.0) {
             match waitpid(pid, None) {
                 Ok(status) => exits.push(PartExit { role, pid, status }),
                 Err(error) => warn!(%error, ?role, "cannot reap a part of the machine"),

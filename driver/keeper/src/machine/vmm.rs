@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::time::Duration;
 
 use berth_model::{Code, Error, MachineCounters, Result, at};
@@ -31,6 +32,9 @@ use super::interface::{Death, Machine};
 use super::parts::{PartExit, Parts};
 use crate::signals;
 
+/// After this, a machine is killed with its disks open, and waited for.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
+
 /// Gives an error of the vmm its code.
 pub fn machine_error(error: berth_vmm::Error) -> Error {
     let code = match &error {
@@ -57,6 +61,7 @@ pub struct Launched {
     control: OwnedFd,
     agent: OwnedFd,
     console: OwnedFd,
+    has_volumes: bool,
 }
 
 impl Launched {
@@ -65,6 +70,7 @@ impl Launched {
     /// It forks, so the process must have one thread.
     pub unsafe fn new(config: Config, folder: &SandboxFolder) -> Result<Self> {
         let socket_path = folder.machine_socket()?;
+        let has_volumes = !config.volumes.is_empty();
         // SAFETY: our caller promises one thread.
         let machine = unsafe { berth_vmm::launch(config, socket_path.as_ref()) }.map_err(machine_error)?;
         debug!(parts = ?machine.parts, "launched the machine");
@@ -73,6 +79,7 @@ impl Launched {
             control: machine.control,
             agent: machine.agent,
             console: machine.console,
+            has_volumes,
         })
     }
 
@@ -100,6 +107,7 @@ impl Launched {
             awaiting: Mutex::default(),
             disk_full: Notify::new(),
             console: Console::new(Fd::new(self.console)?, folder)?,
+            has_volumes: self.has_volumes,
         };
         Ok((vmm, Link::new(Fd::new(self.agent)?)))
     }
@@ -115,6 +123,7 @@ pub struct Vmm {
     awaiting: Mutex<VecDeque<oneshot::Sender<Reply>>>,
     disk_full: Notify,
     console: Console,
+    has_volumes: bool,
 }
 
 /// The first sign of a machine's end.
@@ -172,6 +181,17 @@ impl Vmm {
         let (pid, watched) = watchers.join_next().await?.ok()?;
         debug!(%pid, ?watched, "a part of the machine has ended");
         Some(pid)
+    }
+
+    /// Tells whether they are closed. It is for when nobody awaits [`Machine::death`] any more.
+    async fn close_disks(&self) -> bool {
+        if self.parts.lock().pid(Role::Emulator).is_some() {
+            return false;
+        }
+        tokio::select! {
+            reply = tokio::time::timeout(CLOSE_TIMEOUT, self.command(Command::CloseDisks, &[])) => matches!(reply, Ok(Ok(_))),
+            _ = self.dispatch_replies() => false,
+        }
     }
 
     fn destroy_parts(&self) -> Vec<PartExit> {
@@ -244,10 +264,19 @@ impl Machine for Vmm {
         self.command(Command::EndIfHalted, &[]).await.map(drop)
     }
 
+    async fn show_volumes(&self) -> Result {
+        self.command(Command::ShowVolumes, &[]).await.map(drop)
+    }
+
     async fn save(&self, to: &SavedMachine) -> Result {
         let state = files::private().open(to.state()).map_err(at(to.state()))?;
         let memory = files::private().open(to.memory()).map_err(at(to.memory()))?;
         self.command(Command::Snapshot, &[state.as_fd(), memory.as_fd()]).await.map(drop)
+    }
+
+    async fn save_working_set(&self, to: &Path) -> Result {
+        let file = files::private().open(to).map_err(at(to))?;
+        self.command(Command::SaveWorkingSet, &[file.as_fd()]).await.map(drop)
     }
 
     async fn counters(&self) -> Result<MachineCounters> {
@@ -283,8 +312,10 @@ impl Machine for Vmm {
         self.destroy_parts();
     }
 
-    fn abandon(&self) {
-        self.parts.lock().kill();
+    async fn abandon(&self) {
+        if !self.has_volumes || self.close_disks().await {
+            self.parts.lock().abandon_engine();
+        }
         self.destroy_parts();
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use berth_model::call::{Boot, BootKind};
-use berth_model::{Code, Error, Options, Result, Spec, State};
+use berth_model::{Code, Error, Result, Spec, State};
 use berth_protocol::Message;
 use berth_runtime::accept;
 use berth_runtime::fd::Fd;
@@ -79,7 +79,7 @@ pub struct Tasks<M> {
     resolvers: Vec<SocketAddr>,
     home: Home,
     is_new: bool,
-    /// Nothing that its machine has open is used again, so nobody needs to wait for that to be gone.
+    /// Its disk is not used again, so nobody needs to wait for its machine to be gone.
     is_disposable: bool,
     /// What this generation resumes.
     snapshot: Option<SavedMachine>,
@@ -109,9 +109,7 @@ impl<M: Machine> Tasks<M> {
             BootKind::Wake => Some(folder.woken()),
             BootKind::DiskOnly | BootKind::Helper => None,
         };
-        let Options { auto_remove, volumes, named_volumes, .. } = &spec.options;
-        let is_disposable =
-            *auto_remove && volumes.is_empty() && named_volumes.is_empty() && boot.kind != BootKind::Helper;
+        let is_disposable = spec.options.auto_remove && boot.kind != BootKind::Helper;
         let server = Server {
             trees: Trees::new(guest.shared.clone(), agent.clone()),
             updates,
@@ -122,7 +120,7 @@ impl<M: Machine> Tasks<M> {
             folder,
             spec,
             generation: boot.generation,
-            from_template: matches!(origin, Origin::Template),
+            from_template: matches!(origin, Origin::Template(_)),
             boot_time: OnceLock::new(),
             supervisor,
         };
@@ -194,7 +192,7 @@ impl<M: Machine> Tasks<M> {
         };
         shared.end(outcome);
         if is_disposable {
-            machine.abandon();
+            machine.abandon().await;
         } else {
             machine.destroy();
         }
@@ -212,6 +210,10 @@ impl<M: Machine> Tasks<M> {
         let volumes = written.map(|volume| self.home.volumes().open(&volume.name)).collect::<Result<_>>()?;
         let Guest { shared, machine } = guest;
         let disk_inode = steps::inode(&folder.disk())?;
+        if let Origin::Template(Some(template)) = &origin {
+            let (template, guest) = (template.clone(), guest.clone());
+            tokio::spawn(async move { template.learn_working_set(&guest.shared, &*guest.machine).await });
+        }
         let uses_hosts_resolvers = self.resolvers.is_empty();
         let booting = Booting { shared, machine: &**machine, agent, folder, spec, origin, uses_hosts_resolvers };
         tokio::try_join!(booting.greet(&mut agent_link), updates.secrets.configure(&spec.options))?;

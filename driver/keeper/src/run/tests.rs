@@ -65,6 +65,10 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
+    async fn show_volumes(&self) -> Result {
+        Ok(())
+    }
+
     async fn save(&self, _: &SavedMachine) -> Result {
         self.heard.lock().push("save");
         match self.on_save {
@@ -74,6 +78,10 @@ impl Machine for FakeMachine {
                 std::future::pending().await
             }
         }
+    }
+
+    async fn save_working_set(&self, _: &std::path::Path) -> Result {
+        Ok(())
     }
 
     async fn counters(&self) -> Result<MachineCounters> {

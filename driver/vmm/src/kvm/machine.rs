@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use berth_protocol::TEMPLATE_OPTION;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use tracing::{debug, info};
 
@@ -35,6 +36,7 @@ struct Machine {
     vcpus: Vcpus,
     vsock: Vsock,
     vsock_transport: Arc<Transport>,
+    volume_transports: Vec<Arc<Transport>>,
     /// Those of the disks and the balloon.
     workers: Vec<Arc<Worker>>,
     control: Arc<OwnedFd>,
@@ -58,6 +60,9 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     if let Some(snapshot) = &config.snapshot {
         snapshot.check_shape(config.vcpus, config.memory_bytes)?;
         ram.map_snapshot(&snapshot.memory, &snapshot.state.extents)?;
+        if let Err(error) = ram.copy_ahead(&snapshot.working_set) {
+            debug!(%error, "the guest's pages are copied only as it writes them");
+        }
     }
     // Adding memory is much quicker while there are no interrupt controllers.
     ram.register(&vm)?;
@@ -71,7 +76,7 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     // Each disk that is written has a thread of its own, so that a flush holds up no other.
     let mut writing = vec![Worker::new(control.clone())];
     // Snapshots rely on this order, so a new device goes after the balloon.
-    plug(&vm, &mut bus, &mut reading, Block::joined(config.image))?;
+    plug(&vm, &mut bus, &mut reading, Block::joined(config.image).during("open the image")?)?;
     plug(&vm, &mut bus, &mut writing[0], Block::new(config.disk, false).during("open a disk")?)?;
     let vsock_transport = bus.attach(&vm, vsock.identity())?;
     plug(&vm, &mut bus, &mut reading, Balloon)?;
@@ -81,9 +86,13 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
         let device = Fs::new(socket).during("make the device for shares")?;
         plug(&vm, &mut bus, shares_worker.insert(Worker::new(control.clone())), device)?;
     }
+    let mut volume_transports = Vec::new();
     for volume in config.volumes {
         let worker = if volume.read_only { &mut reading } else { writing.push_mut(Worker::new(control.clone())) };
-        plug(&vm, &mut bus, worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
+        let transport =
+            plug(&vm, &mut bus, worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
+        transport.set_visible(!config.is_for_template);
+        volume_transports.push(transport);
     }
     vsock.wake_on(&*control, false).during("watch the control socket")?;
     vsock.wake_on(vsock_transport.kick_fd(), true).during("watch a queue")?;
@@ -92,7 +101,10 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     match config.snapshot.take() {
         Some(snapshot) => restore(&snapshot.state, &model, &vm, &fds, &bus, &mut vsock)?,
         None => {
-            let options = config::kernel_options() + KVM_KERNEL_OPTIONS + &bus.kernel_options();
+            let mut options = config::kernel_options() + KVM_KERNEL_OPTIONS + &bus.kernel_options();
+            if config.is_for_template {
+                options = format!("{options} {TEMPLATE_OPTION}");
+            }
             let entry = boot::load(&ram.guest, &mut config.kernel, config.initramfs, &options, config.vcpus)?;
             boot::enter(&fds[0], entry)?;
         }
@@ -116,6 +128,7 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
         vcpus,
         vsock,
         vsock_transport,
+        volume_transports,
         workers,
         control,
         cpu_words: offered.released_words(),
@@ -126,9 +139,15 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
 }
 
 /// Gives a device the next place on the bus, and has the worker serve it.
-fn plug(vm: &Arc<VmFd>, bus: &mut Bus, worker: &mut Worker, device: impl Device + 'static) -> Result<(), Error> {
-    worker.add(bus.attach(vm, device.identity())?, Box::new(device));
-    Ok(())
+fn plug(
+    vm: &Arc<VmFd>,
+    bus: &mut Bus,
+    worker: &mut Worker,
+    device: impl Device + 'static,
+) -> Result<Arc<Transport>, Error> {
+    let transport = bus.attach(vm, device.identity())?;
+    worker.add(transport.clone(), Box::new(device));
+    Ok(transport)
 }
 
 fn restore(
@@ -192,6 +211,18 @@ impl Machine {
                 Command::RetryDisk => {
                     self.workers.iter().try_for_each(|worker| worker.retry()).map(|()| Reply::Done)?
                 }
+                Command::SaveWorkingSet => match self.save_working_set(files) {
+                    Ok(()) => Reply::Done,
+                    Err(error) => Reply::failed(&error),
+                },
+                Command::ShowVolumes => {
+                    self.volume_transports.iter().for_each(|transport| transport.set_visible(true));
+                    Reply::Done
+                }
+                Command::CloseDisks => {
+                    self.workers.iter().for_each(|worker| worker.close());
+                    Reply::Done
+                }
                 Command::EndIfHalted => self.end_if_halted().map(|()| Reply::Done)?,
                 Command::Snapshot => match self.save(files) {
                     Ok(()) => Reply::Done,
@@ -210,6 +241,11 @@ impl Machine {
             return Err(Error::Halted);
         }
         self.vcpus.set_paused(self.paused)
+    }
+
+    fn save_working_set(&self, mut files: Vec<OwnedFd>) -> Result<(), Error> {
+        let file = files.pop().ok_or("that needs a file").during("save the working set")?;
+        self.ram.working_set().and_then(|pages| pages.write(&file.into())).during("save the working set")
     }
 
     fn save(&self, files: Vec<OwnedFd>) -> Result<(), Error> {

@@ -8,12 +8,14 @@ use std::os::unix::fs::FileExt;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
+use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 use zerocopy::IntoBytes;
 
+use super::working_set::WorkingSet;
 use crate::arch::layout::{GAP, PAGE};
 use crate::error::{During, Error};
 use crate::virtio::Memory;
@@ -22,6 +24,7 @@ use crate::virtio::Memory;
 const BLOCK: usize = 2 << 20;
 /// In an entry of `/proc/self/pagemap`.
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+const OF_FILE: u64 = 1 << 61;
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// RAM is one host mapping, which is never unmapped. Offsets count from its start and skip the gap.
@@ -92,14 +95,43 @@ impl Ram {
         Ok(())
     }
 
+    /// Makes the guest's own copies of these pages. Linux 5.14 and later can do that.
+    pub fn copy_ahead(&self, pages: &WorkingSet) -> nix::Result<()> {
+        for run in pages.runs().filter(|run| run.end <= self.bytes / PAGE as u64) {
+            let (start, len) = (self.base + run.start as usize * PAGE, (run.end - run.start) as usize * PAGE);
+            // SAFETY: the range lies within RAM, and the advice changes no contents.
+            Errno::result(unsafe { libc::madvise(start as *mut _, len, libc::MADV_POPULATE_WRITE) })?;
+        }
+        Ok(())
+    }
+
+    /// The pages of the snapshot of which the guest has its own copies.
+    pub fn working_set(&self) -> io::Result<WorkingSet> {
+        let mut pages = Vec::new();
+        for start in self.inherited.iter().flat_map(|extent| extent.clone().step_by(BLOCK)) {
+            for (page, entry) in (start / PAGE as u64..).zip(self.page_entries(start)?) {
+                if entry & PRESENT_OR_SWAPPED != 0 && entry & OF_FILE == 0 {
+                    pages.push(page as u32);
+                }
+            }
+        }
+        Ok(WorkingSet::new(pages))
+    }
+
+    /// What the host says of each page of the block at `start`.
+    fn page_entries(&self, start: u64) -> io::Result<[u64; BLOCK / PAGE]> {
+        let mut entries = [0; BLOCK / PAGE];
+        self.pagemap.read_exact_at(entries.as_mut_bytes(), (self.base as u64 + start) / PAGE as u64 * 8)?;
+        Ok(entries)
+    }
+
     /// Writes the pages that hold anything to a sparse file, and returns the runs of blocks that have some.
     /// The guest and its devices must be still.
     pub fn save(&self, file: &File) -> io::Result<Vec<Range<u64>>> {
         let mut extents: Vec<Range<u64>> = Vec::new();
         for start in (0..self.bytes).step_by(BLOCK) {
             let (host, end) = (self.base + start as usize, self.bytes.min(start + BLOCK as u64));
-            let mut entries = [0_u64; BLOCK / PAGE];
-            self.pagemap.read_exact_at(entries.as_mut_bytes(), (host / PAGE * 8) as u64)?;
+            let entries = self.page_entries(start)?;
             let inherited = self.inherited.iter().any(|extent| extent.contains(&start));
             // SAFETY: the block lies within RAM, and nothing writes to it while the machine is still.
             let block = unsafe { std::slice::from_raw_parts(host as *const u8, (end - start) as usize) };

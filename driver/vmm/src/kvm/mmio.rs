@@ -101,13 +101,22 @@ impl Transport {
         };
         transport.show(VIRTIO_MMIO_MAGIC_VALUE, b"virt");
         transport.show(VIRTIO_MMIO_VERSION, &2_u32.to_le_bytes());
-        transport.show(VIRTIO_MMIO_DEVICE_ID, &transport.identity.kind.to_le_bytes());
+        transport.set_visible(true);
         transport.show(VIRTIO_MMIO_INTERRUPT_STATUS, &VIRTIO_MMIO_INT_VRING.to_le_bytes());
         // A length of all ones says that there is no shared memory region.
         transport.show(VIRTIO_MMIO_SHM_LEN_LOW, &[0xff; 8]);
         transport.show(VIRTIO_MMIO_CONFIG, &transport.identity.config);
         transport.refresh(&transport.state.lock());
         Ok(transport)
+    }
+
+    /// Linux passes over a place whose device id is 0, and can be told to look again.
+    pub fn set_visible(&self, visible: bool) {
+        self.show(VIRTIO_MMIO_DEVICE_ID, &if visible { self.identity.kind } else { 0 }.to_le_bytes());
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.lock().is_running()
     }
 
     pub fn kick_fd(&self) -> BorrowedFd<'_> {

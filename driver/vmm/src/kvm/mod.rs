@@ -1,7 +1,7 @@
 //! The `kvm` engine.
 //!
-//! The main thread serves the vsock device and the keeper. Each vCPU has a thread, and the other devices share one,
-//! so a slow flush delays no channel.
+//! The main thread serves the vsock device and the keeper. Each vCPU has a thread, and so has each disk that is written,
+//! so a slow one delays no channel and no other disk.
 
 mod bus;
 mod interrupt;
@@ -11,3 +11,4 @@ mod mmio;
 pub mod snapshot;
 mod vcpu;
 mod worker;
+pub mod working_set;

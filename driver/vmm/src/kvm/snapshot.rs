@@ -12,6 +12,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::bus::BusState;
+use super::working_set::WorkingSet;
 use crate::arch::cpu::{self, CpuState, Model};
 use crate::arch::cpuid::Cpuid;
 use crate::arch::platform::PlatformState;
@@ -83,6 +84,7 @@ impl State {
 pub struct Snapshot {
     pub(crate) state: State,
     pub(crate) memory: File,
+    pub working_set: WorkingSet,
 }
 
 impl std::fmt::Debug for Snapshot {
@@ -99,7 +101,7 @@ impl Snapshot {
         if files.memory.metadata()?.len() != state.memory_bytes {
             return Err(SnapshotError::Truncated);
         }
-        Ok(Self { state, memory: files.memory })
+        Ok(Self { state, memory: files.memory, working_set: WorkingSet::default() })
     }
 
     /// Checks that this host's CPU can go on where the snapshot's stopped.

@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use super::mmio::Transport;
 use crate::control::{self, Reply};
 use crate::error::{During, Error};
-use crate::virtio::Device;
+use crate::virtio::{Device, QUEUE_SIZE};
 
 struct Slot {
     transport: Arc<Transport>,
-    device: Mutex<Box<dyn Device>>,
+    /// `None` once it has been closed.
+    device: Mutex<Option<Box<dyn Device>>>,
 }
 
 pub struct Worker {
@@ -31,7 +32,7 @@ impl Worker {
     }
 
     pub fn add(&mut self, transport: Arc<Transport>, device: Box<dyn Device>) {
-        self.slots.push(Slot { transport, device: Mutex::new(device) });
+        self.slots.push(Slot { transport, device: Mutex::new(Some(device)) });
     }
 
     pub fn run(&self) -> Result<Infallible, Error> {
@@ -39,12 +40,12 @@ impl Worker {
         for (index, slot) in (0..).zip(&self.slots) {
             let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, index);
             epoll.add(slot.transport.kick_fd(), event).during("watch a queue")?;
-            if let Some(source) = slot.device.lock().wakes_on() {
+            if let Some(source) = slot.device.lock().as_ref().and_then(|device| device.wakes_on()) {
                 epoll.add(source, event).during("watch a device")?;
             }
         }
         // A restored guest may have requests waiting, and will not kick again.
-        self.serve_all()?;
+        self.slots.iter().try_for_each(|slot| self.serve(slot))?;
         let mut events = vec![EpollEvent::empty(); self.slots.len()];
         loop {
             let count = match epoll.wait(&mut events, EpollTimeout::NONE) {
@@ -59,7 +60,25 @@ impl Worker {
 
     /// With the vCPUs still, this leaves no request half done.
     pub fn serve_all(&self) -> Result<(), Error> {
-        self.slots.iter().try_for_each(|slot| self.serve(slot))
+        self.slots.iter().try_for_each(|slot| self.finish(slot))
+    }
+
+    fn finish(&self, slot: &Slot) -> Result<(), Error> {
+        // Each turn ends a request at least, unless the guest has a disk read into its own queue.
+        for _ in 0..=QUEUE_SIZE {
+            self.serve(slot)?;
+            if !slot.device.lock().as_mut().is_some_and(|device| device.settle()) || !slot.transport.is_running() {
+                return Ok(());
+            }
+        }
+        Err("its requests do not come to an end").during("still a device")
+    }
+
+    /// Returns once its devices have closed their files.
+    pub fn close(&self) {
+        for mut device in self.slots.iter().filter_map(|slot| slot.device.lock().take()) {
+            device.settle();
+        }
     }
 
     /// Has the worker's own thread try the stalled requests again.
@@ -70,7 +89,10 @@ impl Worker {
 
     fn serve(&self, slot: &Slot) -> Result<(), Error> {
         loop {
-            let turn = slot.transport.serve(&mut **slot.device.lock())?;
+            let turn = match slot.device.lock().as_mut() {
+                Some(device) => slot.transport.serve(&mut **device)?,
+                None => return Ok(()),
+            };
             if turn.stalled && !self.reported_full.swap(true, Ordering::SeqCst) {
                 control::send(&*self.control, &Reply::DiskFull, &[]).during("tell the keeper")?;
             }

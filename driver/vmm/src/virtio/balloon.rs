@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use tracing::debug;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
-use virtio_queue::Queue;
+use virtio_queue::{Queue, QueueT};
 use vm_memory::VolatileSlice;
 
 use super::chain;
@@ -39,13 +39,19 @@ impl Device for Balloon {
     }
 
     fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, Error> {
-        chain::drain(&mut queues[REPORTING_QUEUE], memory, |chain| {
+        let queue = &mut queues[REPORTING_QUEUE];
+        // The guest gets no chain back before the end, so an honest one cannot keep this loop going.
+        let mut used = Vec::new();
+        while used.len() <= usize::from(queue.size())
+            && let Some(chain) = chain::pop_or_arm(queue, memory)?
+        {
             for range in chain.writable.slices() {
                 if let Err(error) = self.free(range) {
                     debug!(%error, "kept pages that the guest had freed");
                 }
             }
-            Ok(chain::Served::Wrote(0))
-        })
+            used.push((chain.head, 0));
+        }
+        Ok(Turn { interrupt: chain::give_back(queue, memory, &used)?, ..Turn::default() })
     }
 }

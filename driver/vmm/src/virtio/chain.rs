@@ -10,7 +10,7 @@ use virtio_queue::{Error, Queue, QueueOwnedT, QueueT};
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::device::{Memory, Turn};
+use super::device::Memory;
 
 /// Guest memory that counts as one run of bytes.
 #[derive(Debug, Default)]
@@ -75,6 +75,7 @@ fn or_arm<'m, T>(
 /// Pieces of guest memory by address and length, which unlike [`Spans`] can be kept from one turn to the next.
 pub type Ranges = SmallVec<[(GuestAddress, u32); 4]>;
 
+#[derive(Clone)]
 pub struct KeptChain {
     pub head: u16,
     pub readable: Ranges,
@@ -96,36 +97,10 @@ pub fn keep_or_arm(queue: &mut Queue, memory: &Memory) -> Result<Option<KeptChai
     or_arm(queue, memory, pop_ranges)
 }
 
-/// What became of a chain.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Served {
-    Wrote(u32),
-    /// It stays in the queue, and so do those behind it.
-    Stalled,
-}
-
-/// Hands each available chain to `serve`.
-pub fn drain(
-    queue: &mut Queue,
-    memory: &Memory,
-    mut serve: impl FnMut(Chain<'_>) -> Result<Served, crate::error::Error>,
-) -> Result<Turn, crate::error::Error> {
-    // The guest gets no chain back before the end, so an honest one cannot keep this loop going.
-    let mut used = Vec::new();
-    let mut stalled = false;
-    while used.len() <= usize::from(queue.size())
-        && let Some(chain) = pop_or_arm(queue, memory)?
-    {
-        let head = chain.head;
-        let Served::Wrote(written) = serve(chain)? else {
-            queue.go_to_previous_position();
-            stalled = true;
-            break;
-        };
-        used.push((head, written));
-    }
+/// Takes each chain's head and the count of bytes that it has for the guest. Tells whether an interrupt is due.
+pub fn give_back(queue: &mut Queue, memory: &Memory, used: &[(u16, u32)]) -> Result<bool, Error> {
     used.iter().try_for_each(|(head, written)| queue.add_used(memory, *head, *written))?;
-    Ok(Turn { interrupt: !used.is_empty() && queue.needs_notification(memory)?, more: false, stalled })
+    Ok(!used.is_empty() && queue.needs_notification(memory)?)
 }
 
 impl<'m> Spans<'m> {
@@ -215,6 +190,15 @@ impl<'m> Spans<'m> {
             offset.map_or_else(|| libc::readv(fd, first, count), |at| libc::preadv(fd, first, count, at as i64))
         })?;
         Ok(count as usize)
+    }
+
+    /// As [`Spans::read_from`] a file, but it fails rather than wait for a disk.
+    pub fn read_without_waiting(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<usize> {
+        let vectors = self.vectors();
+        let (first, count) = (vectors.as_ptr(), vectors.len() as i32);
+        // SAFETY: as in `read_from`.
+        let read = unsafe { libc::preadv2(file.as_raw_fd(), first, count, offset as i64, libc::RWF_NOWAIT) };
+        Ok(Errno::result(read)? as usize)
     }
 
     /// One write straight from guest memory.

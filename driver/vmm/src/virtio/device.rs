@@ -28,6 +28,11 @@ pub trait Device: Send {
     /// Comes before the first `serve`, and again after each reset by the driver and after a restore.
     fn activate(&mut self) {}
 
+    /// Waits for the work that it has going on other threads. Tells whether that leaves anything for `serve`.
+    fn settle(&mut self) -> bool {
+        false
+    }
+
     /// Works on what the guest has put in the queues. An error ends the machine.
     fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, Error>;
 }

@@ -1,4 +1,4 @@
-//! virtio-blk on a host file, with flush and discard (virtio 1.2, section 5.2).
+//! What one request does to a disk's files.
 //!
 //! The guest is never told that a write has failed, because ext4 would drop the data and go on. A write that finds the
 //! host's disk full waits, and any other failure of a write or a flush ends the machine.
@@ -11,29 +11,28 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::fcntl::{FallocateFlags, fallocate};
 use tracing::{debug, warn};
 use virtio_bindings::virtio_blk::*;
-use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use virtio_queue::Queue;
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::chain::{self, Chain, Served, Spans};
-use super::device::{Device, Identity, Memory, QUEUE_SIZE, Turn};
 use crate::error::Error;
+use crate::virtio::Memory;
+use crate::virtio::chain::{KeptChain, Spans};
 
-const SECTOR: u64 = 512;
+pub const SECTOR: u64 = 512;
 
-/// `virtio_blk_config`. The fields of features that are not offered are left as bytes.
-#[derive(Default, IntoBytes, Immutable)]
-#[repr(C)]
-struct Config {
-    capacity: U64,
-    size_max: U32,
-    seg_max: U32,
-    geometry_to_num_queues: [u8; 20],
-    max_discard_sectors: U32,
-    max_discard_seg: U32,
-    discard_sector_alignment: U32,
-    write_zeroes: [u8; 12],
+/// Whether a request may wait for the host's own disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    Yes,
+    No,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// With the count of bytes for the guest.
+    Answered(u32),
+    WouldWait,
+    NoRoom,
 }
 
 /// The start of `virtio_blk_req`.
@@ -55,6 +54,7 @@ struct Discard {
 
 /// Why a request was not served.
 enum Failure {
+    WouldWait,
     Unsupported,
     /// It is cut short, lies beyond the disk, or writes to a read-only one.
     Invalid,
@@ -72,59 +72,16 @@ pub struct Extent {
 }
 
 #[derive(Debug)]
-pub struct Block {
+pub struct Disk {
     /// End to end. A disk that can be written has one.
     extents: Vec<Extent>,
-    bytes: u64,
-    read_only: bool,
+    pub bytes: u64,
+    pub read_only: bool,
 }
 
-impl Device for Block {
-    fn identity(&self) -> Identity {
-        let config = Config {
-            capacity: U64::new(self.bytes / SECTOR),
-            // The header and the status take a descriptor each.
-            seg_max: U32::new(u32::from(QUEUE_SIZE) - 2),
-            max_discard_sectors: U32::new(1 << 22),
-            max_discard_seg: U32::new(1),
-            discard_sector_alignment: U32::new(8),
-            ..Config::default()
-        };
-        let access =
-            if self.read_only { 1 << VIRTIO_BLK_F_RO } else { 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD };
-        Identity {
-            kind: VIRTIO_ID_BLOCK,
-            features: 1 << VIRTIO_BLK_F_SEG_MAX | access,
-            queues: 1,
-            config: config.as_bytes().into(),
-            queue_size: QUEUE_SIZE,
-        }
-    }
-
-    fn serve(&mut self, memory: &Memory, queues: &mut [Queue]) -> Result<Turn, Error> {
-        chain::drain(&mut queues[0], memory, |Chain { readable, mut writable, .. }| {
-            let written = writable.len() as u32;
-            let data = writable.take(writable.len().saturating_sub(1));
-            let Some(status) = self.status_of(readable, data)? else { return Ok(Served::Stalled) };
-            writable.fill(&[status as u8]);
-            Ok(Served::Wrote(written))
-        })
-    }
-}
-
-impl Block {
-    pub fn new(file: File, read_only: bool) -> io::Result<Self> {
-        let bytes = 0..file.metadata()?.len() / SECTOR * SECTOR;
-        Ok(Self { read_only, ..Self::joined(vec![Extent { file, bytes }]) })
-    }
-
-    /// A read-only disk.
-    pub fn joined(extents: Vec<Extent>) -> Self {
-        Self {
-            bytes: extents.iter().map(|extent| extent.bytes.end - extent.bytes.start).sum(),
-            extents,
-            read_only: true,
-        }
+impl Disk {
+    pub fn new(extents: Vec<Extent>, read_only: bool) -> Self {
+        Self { bytes: extents.iter().map(|extent| extent.bytes.end - extent.bytes.start).sum(), extents, read_only }
     }
 
     /// The file that has the disk's byte at `offset`, and its bytes from that one to the extent's end.
@@ -138,10 +95,13 @@ impl Block {
         Err(Failure::Invalid)
     }
 
-    /// `None` if the request has to wait for room.
-    fn status_of(&self, from_guest: Spans<'_>, to_guest: Spans<'_>) -> Result<Option<u32>, Error> {
-        let status = match self.execute(from_guest, to_guest) {
+    pub fn serve(&self, memory: &Memory, chain: &KeptChain, wait: Wait) -> Result<Outcome, Error> {
+        let (from_guest, mut to_guest) = (Spans::of(memory, &chain.readable)?, Spans::of(memory, &chain.writable)?);
+        let written = to_guest.len() as u32;
+        let data = to_guest.take(to_guest.len().saturating_sub(1));
+        let status = match self.execute(from_guest, data, wait) {
             Ok(()) => VIRTIO_BLK_S_OK,
+            Err(Failure::WouldWait) => return Ok(Outcome::WouldWait),
             Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
             Err(Failure::Invalid) => {
                 debug!("refused an invalid disk request");
@@ -152,19 +112,24 @@ impl Block {
                 VIRTIO_BLK_S_IOERR
             }
             Err(Failure::Write(error)) if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) => {
-                return Ok(None);
+                return Ok(Outcome::NoRoom);
             }
             Err(Failure::Write(source)) => return Err(Error::Host { action: "write the sandbox's disk", source }),
             Err(Failure::Flush(source)) => return Err(Error::Host { action: "flush the sandbox's disk", source }),
         };
-        Ok(Some(status))
+        to_guest.fill(&[status as u8]);
+        Ok(Outcome::Answered(written))
     }
 
-    fn execute(&self, mut from_guest: Spans<'_>, to_guest: Spans<'_>) -> Result<(), Failure> {
+    fn execute(&self, mut from_guest: Spans<'_>, to_guest: Spans<'_>, wait: Wait) -> Result<(), Failure> {
         let header: RequestHeader = from_guest.take_value().ok_or(Failure::Invalid)?;
         let sector = header.sector.get();
 
         match header.kind.get() {
+            VIRTIO_BLK_T_IN if wait == Wait::No => match self.transfer(sector, to_guest, Failure::Read, read_cached) {
+                Err(Failure::Read(error)) if error.kind() == io::ErrorKind::WouldBlock => Err(Failure::WouldWait),
+                read => read,
+            },
             VIRTIO_BLK_T_IN => {
                 self.transfer(sector, to_guest, Failure::Read, |data, file, at| data.read_from(file, Some(at)))
             }
@@ -172,6 +137,7 @@ impl Block {
             VIRTIO_BLK_T_OUT => {
                 self.transfer(sector, from_guest, Failure::Write, |data, file, at| data.write_to(file, Some(at)))
             }
+            VIRTIO_BLK_T_FLUSH if wait == Wait::No => Err(Failure::WouldWait),
             VIRTIO_BLK_T_FLUSH => {
                 self.extents.iter().try_for_each(|extent| extent.file.sync_data()).map_err(Failure::Flush)
             }
@@ -221,5 +187,15 @@ impl Block {
             Some(offset) if offset.checked_add(len).is_some_and(|end| end <= self.bytes) => Ok(offset),
             _ => Err(Failure::Invalid),
         }
+    }
+}
+
+/// A file system that cannot tell what it has cached, such as tmpfs, is simply read.
+fn read_cached(data: &Spans<'_>, file: BorrowedFd<'_>, offset: u64) -> io::Result<usize> {
+    match data.read_without_waiting(file, offset) {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => data.read_from(file, Some(offset)),
+        // Linux 5.9 and 5.10 say that, too, of what they have not cached.
+        Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+        read => read,
     }
 }
