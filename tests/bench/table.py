@@ -23,7 +23,7 @@ ROWS = [
     Row("`run --cold` to first byte", "cold", "floor boot", 1.1),
     Row("`run` from a template to first byte", "template", "floor restore", 1.4),
     Row("The whole of that `run`", "cli run", "floor restore", 1.6),
-    Row("The same, beside microsandbox", "cli run", "msb run"),
+    Row("The same, beside microsandbox", "cli run", "msb run", 0.033),
     Row("20 of them back to back", "20 runs", "floor 20 runs", 0.7),
     Row("`run` with a share", "run with a share", "cli run", 1.5),
     Row("`run` with a volume", "run with a volume", "cli run", 1.5),

@@ -12,12 +12,13 @@ SLOW_FLUSHES = [
     *("--trace=fsync,fdatasync", "--inject=fsync,fdatasync:delay_enter=5ms"),
 ]
 FLUSH = "dd if=/dev/zero of=/mnt/log bs=4k count=1 conv=fsync,notrunc"
+COMPILE = "chroot /mnt/compiler /cc1 -quiet -O2 -fpreprocessed guest.i -o guest.s"
 # Each with what comes before it, untimed.
 JOBS = {
     "write": ("rm -f /mnt/file; sync", "dd if=/dev/zero of=/mnt/file bs=1M count=64 conv=fsync"),
     "read": ("echo 3 >/proc/sys/vm/drop_caches", "dd if=/mnt/file of=/dev/null bs=1M"),
     "fsync": ("sync", f"for _ in $(seq 50); do {FLUSH} || exit; done"),
-    "compile": ("echo 3 >/proc/sys/vm/drop_caches", "chroot /mnt/compiler /cc1 -quiet -O2 -fpreprocessed guest.i"),
+    "compile": ("echo 3 >/proc/sys/vm/drop_caches", COMPILE),
 }
 TOUCH = "dd if=/dev/zero of=/dev/null bs=256M count=1"
 
