@@ -25,7 +25,7 @@ pub fn options(settings: &Settings) -> Result<Vec<String>> {
         format!("UserKnownHostsFile \"{}/%n\"", for_quotes(keys.folder())?),
         "StrictHostKeyChecking yes".into(),
         "UpdateHostKeys no".into(),
-        // The CPU has instructions for it. OpenSSH's first choice, ChaCha20, takes several times as long.
+        // The CPU has instructions for it. OpenSSH's first choice, ChaCha20, is much slower.
         "Ciphers aes256-gcm@openssh.com".into(),
         format!("SendEnv {SESSION_VARIABLE}"),
     ])

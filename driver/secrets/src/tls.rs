@@ -57,9 +57,13 @@ impl Tls {
         let name = exchange.target.name.clone();
         let handshake = LazyConfigAcceptor::new(Acceptor::default(), guest).await?;
         let offered = offered_versions(&handshake.client_hello());
-        let mut client = self.client()?;
-        client.alpn_protocols = offered.clone();
-        let server = TlsConnector::from(Arc::new(client)).connect(ServerName::try_from(name.clone())?, server).await;
+        let connect = async {
+            let mut client = self.client().map_err(io::Error::other)?;
+            client.alpn_protocols = offered.clone();
+            let name = ServerName::try_from(name.clone()).map_err(io::Error::other)?;
+            TlsConnector::from(Arc::new(client)).connect(name, server).await
+        };
+        let server = connect.await;
         let agreed = match &server {
             Ok(server) => server.get_ref().1.alpn_protocol(),
             Err(_) => offered.first().map(Vec::as_slice),

@@ -6,7 +6,7 @@ use berth_runtime::supervisor::Supervisor;
 use nix::mount::{MsFlags, mount};
 
 use super::target;
-use super::volumes::Volumes;
+use super::volumes::{Volumes, find_devices};
 use crate::disk::Disk;
 use crate::shares::{Barrier, Stage};
 
@@ -37,6 +37,10 @@ pub fn mount_all(
     mut mounts: Vec<Mount>,
     user: impl Fn() -> Option<User>,
 ) -> Result<Option<Barrier>> {
+    // That needs /sys, which one of these may cover.
+    if mounts.iter().any(|mount| matches!(mount.source, Source::Volume(_))) {
+        find_devices().context("looking for the volumes' disks")?;
+    }
     let has_shares = mounts.iter().any(|mount| matches!(mount.source, Source::Share(_)));
     let stage = has_shares.then(|| Stage::mount(supervisor)).transpose().context("mounting the shares")?;
     // An outer folder is mounted before those inside it.

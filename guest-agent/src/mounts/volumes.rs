@@ -37,9 +37,6 @@ impl Volumes {
     /// A volume that has never been written begins as a copy of `target`, which `owner` takes over.
     pub(super) fn mount(&self, position: u8, target: &str, read_only: bool, owner: Option<User>) -> Result<()> {
         let device = format!("/dev/vd{}", char::from(FIRST_DEVICE + position));
-        if !Path::new(&device).try_exists()? {
-            find_devices().context("looking for the volumes' disks")?;
-        }
         let access = if read_only { MsFlags::MS_RDONLY } else { MsFlags::empty() };
         mount_at(STAGE, "ext4", &device, access | MsFlags::MS_NOATIME, EXT4_OPTIONS)
             .context("the volume is damaged; run e2fsck on `disk` in its folder, or remove it")?;
@@ -76,7 +73,10 @@ impl Volumes {
 }
 
 /// A guest that has booted for a template has found the volumes' places empty. Their order gives them their names.
-fn find_devices() -> io::Result<()> {
+pub(super) fn find_devices() -> io::Result<()> {
+    if Path::new(&format!("/dev/vd{}", char::from(FIRST_DEVICE))).try_exists()? {
+        return Ok(());
+    }
     let places = (0..).map(|number| format!("virtio-mmio.{number}"));
     for place in places.take_while(|place| Path::new(PLATFORM_BUS).join("devices").join(place).exists()) {
         // That leaves alone a device that has its driver.

@@ -94,8 +94,10 @@ impl Launcher<'_> {
         match attempt() {
             Ok(Some(resumed)) => return Ok(Some(resumed)),
             Ok(None) => {}
-            // That is no fault of the template's, and a blank disk would find no room either.
-            Err(error) if error.code() == Code::NoSpace => return Err(error),
+            // That is no fault of the template's, and a boot from a blank disk would meet it too.
+            Err(error) if matches!(error.code(), Code::NoSpace | Code::VolumeInUse | Code::NoSuchVolume) => {
+                return files::remove(&self.folder.disk()).and(Err(error));
+            }
             Err(error) => warn!(%error, "the template does not resume, and will be made anew"),
         }
         if let Err(error) = template.discard() {

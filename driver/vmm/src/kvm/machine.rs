@@ -73,7 +73,7 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     let mut vsock = Vsock::new(config.agent_port, wires.agent).during("make the vsock device")?;
     let control = Arc::new(wires.control);
     let mut reading = Worker::new(control.clone());
-    // Each disk that is written has a thread of its own, so that a flush holds up no other.
+    // Each disk that is written has a thread of its own, since the host may keep a writer waiting.
     let mut writing = vec![Worker::new(control.clone())];
     // Snapshots rely on this order, so a new device goes after the balloon.
     plug(&vm, &mut bus, &mut reading, Block::joined(config.image).during("open the image")?)?;
@@ -224,10 +224,7 @@ impl Machine {
                     Reply::Done
                 }
                 Command::EndIfHalted => self.end_if_halted().map(|()| Reply::Done)?,
-                Command::Snapshot => match self.save(files) {
-                    Ok(()) => Reply::Done,
-                    Err(error) => Reply::failed(&error),
-                },
+                Command::Snapshot => self.take_snapshot(files)?,
             };
             control::send(&*self.control, &reply, &[]).during("answer the keeper")?;
         }
@@ -248,14 +245,24 @@ impl Machine {
         self.ram.working_set().and_then(|pages| pages.write(&file.into())).during("save the working set")
     }
 
-    fn save(&self, files: Vec<OwnedFd>) -> Result<(), Error> {
+    /// A device's failure, such as a flush's, ends the machine here as at any other time. The snapshot's own does not.
+    fn take_snapshot(&self, files: Vec<OwnedFd>) -> Result<Reply, Error> {
         let files = match <[OwnedFd; 2]>::try_from(files) {
             Ok([state, memory]) if self.paused => {
                 SnapshotFiles { state: File::from(state), memory: File::from(memory) }
             }
-            _ => return Err("that needs a paused machine and two files").during("take a snapshot"),
+            _ => {
+                return Ok(Reply::Failed {
+                    message: "a snapshot needs a paused machine and two files".into(),
+                    no_space: false,
+                });
+            }
         };
-        self.workers.iter().try_for_each(|worker| worker.serve_all())?;
+        let _devices = self.workers.iter().map(|worker| worker.hold()).collect::<Result<Vec<_>, _>>()?;
+        Ok(self.save(&files).map_or_else(|error| Reply::failed(&error), |()| Reply::Done))
+    }
+
+    fn save(&self, files: &SnapshotFiles) -> Result<(), Error> {
         let state = State {
             cpu_words: self.cpu_words.clone(),
             model: Some(self.model.clone()),

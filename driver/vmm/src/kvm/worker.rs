@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::mmio::Transport;
 use crate::control::{self, Reply};
 use crate::error::{During, Error};
 use crate::virtio::{Device, QUEUE_SIZE};
+
+/// While it lasts, a device has no request half done, and takes no other.
+pub type Held<'a> = MutexGuard<'a, Option<Box<dyn Device>>>;
 
 struct Slot {
     transport: Arc<Transport>,
@@ -45,7 +48,7 @@ impl Worker {
             }
         }
         // A restored guest may have requests waiting, and will not kick again.
-        self.slots.iter().try_for_each(|slot| self.serve(slot))?;
+        self.slots.iter().try_for_each(|slot| self.serve(slot, &mut slot.device.lock()))?;
         let mut events = vec![EpollEvent::empty(); self.slots.len()];
         loop {
             let count = match epoll.wait(&mut events, EpollTimeout::NONE) {
@@ -53,22 +56,24 @@ impl Worker {
                 count => count.during("wait for the queues")?,
             };
             for event in &events[..count] {
-                self.serve(&self.slots[event.data() as usize])?;
+                let slot = &self.slots[event.data() as usize];
+                self.serve(slot, &mut slot.device.lock())?;
             }
         }
     }
 
-    /// With the vCPUs still, this leaves no request half done.
-    pub fn serve_all(&self) -> Result<(), Error> {
-        self.slots.iter().try_for_each(|slot| self.finish(slot))
+    /// Finishes what the devices have been asked. The vCPUs must be still.
+    pub fn hold(&self) -> Result<Vec<Held<'_>>, Error> {
+        self.slots.iter().map(|slot| self.finish(slot)).collect()
     }
 
-    fn finish(&self, slot: &Slot) -> Result<(), Error> {
+    fn finish<'a>(&self, slot: &'a Slot) -> Result<Held<'a>, Error> {
+        let mut device = slot.device.lock();
         // Each turn ends a request at least, unless the guest has a disk read into its own queue.
         for _ in 0..=QUEUE_SIZE {
-            self.serve(slot)?;
-            if !slot.device.lock().as_mut().is_some_and(|device| device.settle()) || !slot.transport.is_running() {
-                return Ok(());
+            self.serve(slot, &mut device)?;
+            if !device.as_mut().is_some_and(|device| device.settle()) || !slot.transport.is_running() {
+                return Ok(device);
             }
         }
         Err("its requests do not come to an end").during("still a device")
@@ -87,12 +92,10 @@ impl Worker {
         self.slots.iter().try_for_each(|slot| slot.transport.kick.write(1).during("kick a device"))
     }
 
-    fn serve(&self, slot: &Slot) -> Result<(), Error> {
+    fn serve(&self, slot: &Slot, device: &mut Option<Box<dyn Device>>) -> Result<(), Error> {
+        let Some(device) = device else { return Ok(()) };
         loop {
-            let turn = match slot.device.lock().as_mut() {
-                Some(device) => slot.transport.serve(&mut **device)?,
-                None => return Ok(()),
-            };
+            let turn = slot.transport.serve(&mut **device)?;
             if turn.stalled && !self.reported_full.swap(true, Ordering::SeqCst) {
                 control::send(&*self.control, &Reply::DiskFull, &[]).during("tell the keeper")?;
             }
