@@ -160,8 +160,7 @@ fn sandboxes_with_different_volumes_start_from_one_template_that_has_nothing_of_
     let seen = home.guest("cat /long/path/f /b/f /sys/block/vdc/size /sys/block/vdc/ro; touch /b/new").ok();
     assert_eq!(seen, "second\nfirst\n524288\n1\n");
     home.run("run -m 128M -v large:/a:ro -v small:/b builtin true").refused(&["small"]);
-    home.shell("berth rm -f s; berth create --name s -m 128M --tmpfs /sys -v large:/aaaaa -v small:/bbbbb builtin")
-        .ok();
+    home.shell("berth rm -f s; berth create --name s -m 128M -v large:/a -v small:/b builtin").ok();
     assert_eq!(home.json("stats s")["from_template"], true);
 }
 
