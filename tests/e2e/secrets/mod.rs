@@ -162,6 +162,8 @@ fn a_value_rests_in_one_file_and_nowhere_else() {
         assert_eq!(server.heard(), [VALUE]);
     };
     ask("s");
+    // The search must find this, which stays in the guest's memory whatever else is freed.
+    home.guest(r#"echo "Authorization: $KEY" >/dev/shm/marker"#).ok();
     let kind = if engine() == "kvm" { "" } else { "--disk-only" };
     home.ok(&format!("snapshot {kind} s saved"));
     home.shell(
