@@ -1,0 +1,73 @@
+"""Writes a process's input, over as many connections as it takes."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+from .._errors import BerthError, protocol_error
+from .._seam_async import AsyncSource, items, sleep
+from .._wire import BYTES_TYPE, Bytes, Request, query
+from .caller import AsyncCaller
+
+ENDED_CODES = ("input_closed", "process_ended")
+
+
+def as_bytes(data: Bytes | str) -> memoryview:
+    return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+
+
+async def blocks(source: AsyncSource) -> AsyncIterator[memoryview]:
+    if isinstance(source, (bytes, bytearray, memoryview, str)):
+        if source:
+            yield as_bytes(source)
+        return
+    async for item in items(source):
+        if len(item):
+            yield as_bytes(item)
+
+
+class AsyncInputWriter:
+    """Sends bytes from `offset` on. The process gets each of them once."""
+
+    def __init__(self, caller: AsyncCaller, path: str, offset: int = 0) -> None:
+        self._caller = caller
+        self._path = f"{path}/input"
+        self._offset = offset
+
+    async def seek_to_end(self) -> None:
+        self._offset = (await self._caller.call(self._question()))["offset"]
+
+    async def end(self) -> None:
+        await self._caller.call(Request("POST", self._path + query(end=True), BYTES_TYPE))
+
+    async def write(self, data: memoryview) -> None:
+        """Returns once the guest has all. After a cut it asks how much arrived, and sends only the rest."""
+        goal = self._offset + len(data)
+        patience = self._caller.patience()
+        was_cut = False
+        while self._offset < goal:
+            try:
+                if was_cut:
+                    arrived = await self._ask_offset()
+                    patience.answered()
+                    if arrived > self._offset:
+                        patience.progressed()
+                    self._offset = min(arrived, goal)
+                if self._offset < goal:
+                    await self._send(data[self._offset - goal :])
+            except BerthError as error:
+                await sleep(patience.delay_after(error))
+                was_cut = True
+
+    async def _send(self, data: memoryview) -> None:
+        await self._caller.call_once(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
+        self._offset += len(data)
+
+    async def _ask_offset(self) -> int:
+        arrived: int = (await self._caller.call_once(self._question()))["offset"]
+        if arrived < self._offset:
+            raise protocol_error(f"the process had {self._offset} bytes of input, and now has {arrived}")
+        return arrived
+
+    def _question(self) -> Request:
+        return Request("POST", self._path, BYTES_TYPE)

@@ -1,0 +1,74 @@
+# Generated from _async/input.py by generate_sync.py. Do not edit.
+"""Writes a process's input, over as many connections as it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._errors import BerthError, protocol_error
+from .._seam_sync import Source, items, sleep
+from .._wire import BYTES_TYPE, Bytes, Request, query
+from .caller import Caller
+
+ENDED_CODES = ("input_closed", "process_ended")
+
+
+def as_bytes(data: Bytes | str) -> memoryview:
+    return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+
+
+def blocks(source: Source) -> Iterator[memoryview]:
+    if isinstance(source, (bytes, bytearray, memoryview, str)):
+        if source:
+            yield as_bytes(source)
+        return
+    for item in items(source):
+        if len(item):
+            yield as_bytes(item)
+
+
+class InputWriter:
+    """Sends bytes from `offset` on. The process gets each of them once."""
+
+    def __init__(self, caller: Caller, path: str, offset: int = 0) -> None:
+        self._caller = caller
+        self._path = f"{path}/input"
+        self._offset = offset
+
+    def seek_to_end(self) -> None:
+        self._offset = (self._caller.call(self._question()))["offset"]
+
+    def end(self) -> None:
+        self._caller.call(Request("POST", self._path + query(end=True), BYTES_TYPE))
+
+    def write(self, data: memoryview) -> None:
+        """Returns once the guest has all. After a cut it asks how much arrived, and sends only the rest."""
+        goal = self._offset + len(data)
+        patience = self._caller.patience()
+        was_cut = False
+        while self._offset < goal:
+            try:
+                if was_cut:
+                    arrived = self._ask_offset()
+                    patience.answered()
+                    if arrived > self._offset:
+                        patience.progressed()
+                    self._offset = min(arrived, goal)
+                if self._offset < goal:
+                    self._send(data[self._offset - goal :])
+            except BerthError as error:
+                sleep(patience.delay_after(error))
+                was_cut = True
+
+    def _send(self, data: memoryview) -> None:
+        self._caller.call_once(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
+        self._offset += len(data)
+
+    def _ask_offset(self) -> int:
+        arrived: int = (self._caller.call_once(self._question()))["offset"]
+        if arrived < self._offset:
+            raise protocol_error(f"the process had {self._offset} bytes of input, and now has {arrived}")
+        return arrived
+
+    def _question(self) -> Request:
+        return Request("POST", self._path, BYTES_TYPE)
