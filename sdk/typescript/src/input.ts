@@ -1,0 +1,79 @@
+/** Sends a process's input, each byte once, over as many connections as it takes. */
+
+import type { Api } from "./api.js";
+import { batchesOf, isData, type Source, toBytes } from "./data.js";
+import { hasCode, messageOf } from "./errors.js";
+import { debug } from "./log.js";
+import { now } from "./time.js";
+
+const REQUEST_BYTES = 4 * 1024 * 1024;
+const NOTHING = new Uint8Array();
+
+interface InputAnswer {
+  offset: number;
+}
+
+/** Adds to whatever input the process has had, from this script or another. */
+export async function appendInput(process: Api, source: Source, signal: AbortSignal | undefined): Promise<void> {
+  const offset = await process.retry(signal).until(() => askOffset(process, signal));
+  await sendSource(process, source, offset, signal);
+}
+
+/** Sends all of a process's input, and its end. As in a shell's pipeline, the process need not read it all. */
+export async function feedInput(process: Api, source: Source, signal: AbortSignal): Promise<void> {
+  await whileInputIsTaken(sendSource(process, source, 0, signal));
+  await endInput(process, signal);
+}
+
+export function endInput(process: Api, signal: AbortSignal | undefined): Promise<void> {
+  return whileInputIsTaken(process.repeat("POST", "/input", { query: { end: true }, body: NOTHING, signal }));
+}
+
+async function whileInputIsTaken(sending: Promise<void>): Promise<void> {
+  try {
+    await sending;
+  } catch (error) {
+    if (!hasCode(error, "input_closed", "process_ended")) {
+      throw error;
+    }
+    debug("the input has ended early: %s", messageOf(error));
+  }
+}
+
+async function sendSource(process: Api, source: Source, start: number, signal?: AbortSignal): Promise<void> {
+  if (isData(source)) {
+    return sendBytes(process, toBytes(source), start, signal);
+  }
+  let offset = start;
+  for await (const batch of batchesOf(source, signal)) {
+    await sendBytes(process, batch, offset, signal);
+    offset += batch.length;
+  }
+}
+
+/** Sends bytes that belong at the offset `start` of the input. */
+async function sendBytes(process: Api, bytes: Uint8Array, start: number, signal?: AbortSignal): Promise<void> {
+  const retry = process.retry(signal);
+  let offset = start;
+  while (offset < start + bytes.length) {
+    const body = bytes.subarray(offset - start, offset - start + REQUEST_BYTES);
+    const sentAt = now();
+    let reached: number;
+    try {
+      reached = (await process.once<InputAnswer>("POST", "/input", { query: { offset }, body, signal })).offset;
+    } catch (error) {
+      await retry.after(error);
+      reached = await retry.until(() => askOffset(process, signal));
+      retry.workedSince(sentAt);
+    }
+    if (reached > offset) {
+      offset = reached;
+      retry.progressed();
+    }
+  }
+}
+
+async function askOffset(process: Api, signal: AbortSignal | undefined): Promise<number> {
+  const call = { body: NOTHING, signal, silence: process.transport.silence };
+  return (await process.once<InputAnswer>("POST", "/input", call)).offset;
+}
