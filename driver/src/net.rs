@@ -3,8 +3,8 @@
 pub mod policy {
     //! Which names a guest may look up, and which addresses the keeper dials for it.
 
-    pub use berth_keeper::egress::own_addresses;
     pub use berth_model::Verdict;
+    pub use berth_runtime::interfaces::own_addresses;
 
     pub use crate::released::network::{Network, Rule};
 }

@@ -183,6 +183,7 @@ async fn receive(process: &Handle, reader: ReaderId, frames: &mut FrameReader, w
             }
             Frame::Message(Message::InputEnd) => process.update(|process| process.end_input(reader))?,
             Frame::Message(Message::Record) => process.update(|process| process.record(reader))?,
+            Frame::Message(Message::Leave) => process.update(|process| process.leave(reader))?,
             Frame::Message(Message::Resize(size)) => process.resize(size),
             Frame::Message(Message::CloseOutput(stream)) => {
                 process.with(|process| process.ignore(reader, stream));

@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Uid};
 
 use crate::extract::extract;
 use crate::layer::{self, Views};
-use crate::{accounts, sftp};
+use crate::{accounts, file_jobs, sftp};
 
 /// The path by which a child starts one of the helpers.
 pub const HELPER: &str = "/proc/self/exe";
@@ -23,6 +23,10 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     match arguments {
         [job] if job == "sftp" => {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(sftp::serve())
+        }
+        [job, request] if job == "file" => {
+            let request = postcard::from_bytes(&hex::decode(request.as_encoded_bytes())?)?;
+            file_jobs::run(request, input(), output()?)
         }
         [job, path] if job == "pack" => Ok(copy::pack(Path::new(path), output()?)?),
         [job, path, owner @ ..] if job == "unpack" => {

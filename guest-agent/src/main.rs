@@ -1,6 +1,6 @@
 //! PID 1 of a berth guest. It mounts the root, owns every exit status, and serves the host over vsock.
 //!
-//! Run with arguments, it is instead one of its own helpers: the SFTP server, or an end of a copy.
+//! Run with arguments, it is instead one of its own helpers: the SFTP server, an end of a copy, or a job on files.
 
 mod accounts;
 mod agent;
@@ -12,6 +12,7 @@ mod copy;
 mod disk;
 mod extract;
 mod extras;
+mod file_jobs;
 mod files;
 mod fixtures;
 mod freezer;

@@ -77,7 +77,7 @@ pub async fn open(sandbox: &Sandbox, target: &Target, view: View) -> berth_clien
     let from_oldest: &[Stream] = match view {
         View::Follow { from: Position::Natural, .. } if process.has_terminal() => &[],
         View::Follow { from: Position::At { stderr: None, .. }, .. } => &[Stream::Stderr],
-        View::Follow { from: Position::At { .. }, .. } | View::Exit | View::Nothing => &[],
+        View::Follow { from: Position::At { .. }, .. } | View::Exit | View::Nothing | View::Input => &[],
         View::Follow { .. } | View::Kept => &Stream::BOTH,
     };
     for &stream in from_oldest {

@@ -45,7 +45,7 @@ pub fn run(client: &Client) -> Result<u8> {
             program(abilities.emulator, "install qemu-system-x86 for the emulated engine"),
         ),
         ("kernel", Required, guest_kernel(client)),
-        ("mke2fs", Required, program("mke2fs", "install e2fsprogs")),
+        ("mke2fs", Required, mke2fs()),
         ("seccomp", Required, seccomp(abilities)),
         ("Landlock", Optional, landlock(abilities)),
         ("busybox", Optional, busybox(client)),
@@ -90,6 +90,13 @@ fn program(name: &str, remedy: &str) -> Finding {
     match folders.map(|folder| folder.join(name)).find(|path| path.is_file()) {
         Some(path) => found(&path),
         None => Finding::Lacking(format!("{name} is missing; {remedy}")),
+    }
+}
+
+fn mke2fs() -> Finding {
+    match berth_client::packaged_mke2fs() {
+        Some(folder) => found(&folder.join("mke2fs")),
+        None => program("mke2fs", "install e2fsprogs"),
     }
 }
 

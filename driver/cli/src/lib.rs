@@ -30,3 +30,4 @@ mod volumes;
 
 pub use output::{FAILED, notice, say};
 pub use program::{Invocation, OwnCommand, parse, with_client};
+pub use shape::Shape;

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use berth_client::image::{Config, Image, Source};
 use berth_client::{
-    Client, Error, Exec, Name, OnDisconnect, Options, ProcessId, ProcessSpec, ProcessState, Sandbox, Status, kernel,
+    Client, Error, Exec, Name, OnDisconnect, Options, ProcessId, ProcessSpec, ProcessState, Pull, Sandbox, Status,
     resolve_engine,
 };
 
@@ -12,31 +12,19 @@ use crate::images::Bars;
 use crate::listing::outcome;
 use crate::options::{CreateArgs, ExecArgs, RunArgs, split_command};
 use crate::output::{notice, say};
-use crate::shape::Pull;
+
 use crate::signals::Signals;
 
-/// What can fail quickly is tried before a pull.
 fn prepare(client: &Client, options: &Options, source: &Source, pull: Pull) -> Result<Image> {
-    let (engine, fallback) = resolve_engine(client.host(), options.engine)?;
-    options.check_expiry(engine)?;
-    kernel::find(client.settings(), client.host(), options.kernel.as_deref())?;
-    let store = client.images();
-    let image = match (pull, source) {
-        (Pull::Always, _) => store.pull(source, &Bars::default())?,
-        (Pull::Never, Source::Named(_)) => match store.find(source)? {
-            Some(image) => image,
-            None => bail!("there is no image {source} here, and --pull is never; run `berth pull {source}`"),
-        },
-        (Pull::Missing | Pull::Never, _) => store.get(source, &Bars::default())?,
-    };
-    if let Some(why) = fallback {
+    let image = client.image_for(options, source, pull, &Bars::default())?;
+    if let (_, Some(why)) = resolve_engine(client.host(), options.engine)? {
         notice(format_args!("using the emulated engine, which is slower and no security boundary, because {why}"));
     }
     Ok(image)
 }
 
 pub async fn create(client: &Client, arguments: Box<CreateArgs>) -> Result<()> {
-    let pull = arguments.shape.pull;
+    let pull = arguments.shape.pull();
     let options = arguments.shape.options(client, arguments.name)?;
     let image = prepare(client, &options, &arguments.image, pull)?;
     say(client.create(&image, options).await?.name())
@@ -56,7 +44,7 @@ pub async fn run(client: &Client, arguments: Box<RunArgs>) -> Result<u8> {
     let RunArgs { name, rm, entrypoint, init, attachment, shape, words } = *arguments;
     let (source, command) = split_command(&words);
     let auto_remove = rm || (name.is_none() && !attachment.detach);
-    let pull = shape.pull;
+    let pull = shape.pull();
     let mut options = Options { auto_remove, init, ..shape.options(client, name)? };
     let image = prepare(client, &options, &source.parse()?, pull)?;
     let argv = main_command(&image.record.config, entrypoint, command);

@@ -4,16 +4,13 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use berth_client::user_input::{self, Mount};
 use berth_client::{
-    Changes, Client, Cpus, EngineChoice, Expiry, HOST_ALIAS_ADDRESS, Limit, LogLevel, Name, Network, OnExpire, Options,
-    Port, Rule, check_options, secrets, text,
+    Changes, Client, Cpus, EngineChoice, HOST_ALIAS_ADDRESS, Limit, LogLevel, Name, Network, OnExpire, Options, Port,
+    Rule, check_options, secrets, text,
 };
 use clap::{Args, ValueEnum};
-
-/// What Linux takes.
-const MAX_HOST_NAME: usize = 64;
 
 #[derive(Debug, Args)]
 pub struct Context {
@@ -110,34 +107,10 @@ fn limit(text: &str) -> Result<Duration, &'static str> {
     duration(text).map_err(|_| "write a time such as 30s, 10m or 1h, or none")
 }
 
-/// Removes each rule that is this word, and tells whether there was one.
-fn take_word(rules: &mut Vec<Rule>, word: &str) -> Result<bool> {
-    if rules.iter().any(|rule| rule.to_string().starts_with(&format!("{word}:"))) {
-        bail!("`{word}` takes no port; close ports with a rule such as --deny 0.0.0.0/0:25");
-    }
-    Ok(rules.extract_if(.., |rule| rule.to_string() == word).count() > 0)
-}
-
-/// `None` if there is no `--deny`.
-fn denials(mut rules: Vec<Rule>) -> Result<Option<Vec<Rule>>> {
-    if take_word(&mut rules, "public")? {
-        bail!("--deny public cannot be; use --net none, or list with --allow all that is to be reached");
-    }
-    let lifts_all = take_word(&mut rules, "none")?;
-    Ok((lifts_all || !rules.is_empty()).then_some(rules))
-}
-
 impl Changeable {
     /// A secret's value is looked for in `variables` before this process's.
     pub fn changes(self, variables: &[(String, String)]) -> Result<Changes> {
         let secret = |text: &String| secrets::from_variables(text, variables);
-        let network = match (self.net, self.allow) {
-            (net, allow) if allow.is_empty() => net,
-            (Some(Network { public: false, .. }), _) => {
-                bail!("--net none reaches nothing, so it cannot go with --allow; drop one of them")
-            }
-            (_, mut allow) => Some(Network { public: take_word(&mut allow, "public")?, allow }),
-        };
         let label = |text: &String| {
             text.split_once('=').map_or((text.clone(), String::new()), |(key, value)| (key.into(), value.into()))
         };
@@ -145,8 +118,8 @@ impl Changeable {
             ttl: self.ttl,
             idle: self.idle,
             on_expire: self.on_expire,
-            network,
-            deny: denials(self.deny)?,
+            network: user_input::network(self.net, self.allow)?,
+            deny: user_input::denials(self.deny)?,
             publish: self.publish,
             secrets: self.secret.iter().map(secret).collect::<Result<_, _>>()?,
             secret_authorities: Some(secrets::authorities(&self.secret_ca)?).filter(|all| !all.is_empty()),
@@ -160,7 +133,7 @@ impl Changeable {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum Pull {
+enum Pull {
     Always,
     #[default]
     Missing,
@@ -192,7 +165,7 @@ pub struct Shape {
     #[arg(long, value_name = "NAME=SOFT[:HARD]")]
     ulimit: Vec<Limit>,
     /// [default: the sandbox's name]
-    #[arg(long, value_name = "NAME", value_parser = host_name)]
+    #[arg(long, value_name = "NAME", value_parser = user_input::host_name)]
     hostname: Option<String>,
     /// Add a line to /etc/hosts; the address may be host-gateway
     #[arg(long, value_name = "NAME:ADDRESS", value_parser = hosts_line)]
@@ -214,7 +187,7 @@ pub struct Shape {
     stop_signal: Option<u8>,
     /// When to ask the image's registry
     #[arg(long, value_name = "WHEN", default_value = "missing", ignore_case = true)]
-    pub pull: Pull,
+    pull: Pull,
     /// [default: auto]
     #[arg(long, value_name = "auto|kvm|emulated")]
     engine: Option<EngineChoice>,
@@ -232,13 +205,6 @@ pub struct Shape {
     keep_output: Option<u64>,
 }
 
-fn host_name(text: &str) -> Result<String> {
-    if text.len() > MAX_HOST_NAME {
-        bail!("a host name has at most {MAX_HOST_NAME} characters");
-    }
-    Ok(text::host_name(text)?)
-}
-
 fn hosts_line(text: &str) -> Result<String> {
     let usage = "write NAME:ADDRESS, such as db:192.0.2.7";
     let (name, address) = text.split_once([':', '=']).context(usage)?;
@@ -250,49 +216,39 @@ fn hosts_line(text: &str) -> Result<String> {
 }
 
 impl Shape {
+    pub fn pull(&self) -> berth_client::Pull {
+        match self.pull {
+            Pull::Always => berth_client::Pull::Always,
+            Pull::Missing => berth_client::Pull::Missing,
+            Pull::Never => berth_client::Pull::Never,
+        }
+    }
+
     pub fn options(self, client: &Client, name: Option<Name>) -> Result<Options> {
-        let defaults = client.options();
         let env = self.context.variables()?;
-        let asked = self.changeable.changes(&env)?;
-        let limit = |time: Option<Duration>| time.filter(|time| !time.is_zero());
+        let defaults = self.changeable.changes(&env)?.into_options(client.options());
         let mut options = Options {
             name,
-            memory: asked.memory.unwrap_or(defaults.memory),
-            disk: asked.disk.unwrap_or(defaults.disk),
             env,
             workdir: self.context.workdir,
             user: self.context.user,
             hostname: self.hostname,
-            ports: asked.publish,
-            network: asked.network.unwrap_or(defaults.network.clone()),
-            labels: asked.labels,
             engine: self.engine.unwrap_or(defaults.engine),
             kernel: self.kernel,
             cold: self.cold,
             stop_signal: self.stop_signal,
             log_level: self.log_level,
             keep_output: self.keep_output,
-            expiry: Expiry {
-                ttl: limit(asked.ttl),
-                idle: limit(asked.idle),
-                action: asked.on_expire.unwrap_or_default(),
-            },
             shm_size: self.shm_size,
             limits: self.ulimit,
             read_only: self.read_only,
             dns: self.dns,
             dns_search: self.dns_search,
-            deny: asked.deny.unwrap_or_default(),
             proxy: self.proxy.map_or(Ok(defaults.proxy.clone()), |url| user_input::proxy(&url))?,
-            secrets: asked.secrets,
-            secret_authorities: asked.secret_authorities.unwrap_or_default(),
             authorities: secrets::authorities(&self.trust_ca)?,
             ..defaults
         };
         options.fixtures.hosts = self.add_host;
-        if let Some(cpus) = asked.cpus {
-            options.set_cpus(cpus);
-        }
         for mount in [self.volume, self.mount, self.tmpfs].concat() {
             match mount {
                 Mount::Share(share) => options.volumes.push(share),

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_image::{Image, Store};
+use berth_image::{Image, Progress, Source, Store};
 use berth_model::call::{Boot, KeeperSignal};
 use berth_model::{
     Code, Error, Name, OnDisconnect, OnExpire, Options, Position, Refusal, Result, SandboxInfo, Spec, View,
@@ -34,6 +34,26 @@ pub struct Client {
     host: Arc<dyn Host>,
 }
 
+/// When to ask an image's source.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Pull {
+    Always,
+    #[default]
+    Missing,
+    Never,
+}
+
+/// What a front may ask of a new sandbox, beside its options.
+#[derive(Debug, Clone, Default)]
+pub struct Creation {
+    /// Stands for the request. A sandbox of that name and origin is the result of an earlier try, and is returned.
+    pub origin: Option<String>,
+    /// See [`Client::lease`]. It counts from the end of the boot.
+    pub lease: Option<Duration>,
+    /// The shares' paths have been checked, so a link that has come into one since must not be followed.
+    pub refuses_links: bool,
+}
+
 /// What a sandbox that is about to be killed gets to flush its volumes.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -60,7 +80,8 @@ async fn lock_or_tell(folder: &SandboxFolder) -> Result<File> {
 /// Whether a sandbox that has ended would have removed itself by now, had it run on.
 fn is_overdue(folder: &SandboxFolder, spec: &Spec) -> Result<bool> {
     let is_removed = spec.options.expiry.action == OnExpire::Remove;
-    Ok(is_removed && folder.written_status()?.expires_at.is_some_and(|deadline| deadline <= now()))
+    let is_late = is_removed && folder.written_status()?.expires_at.is_some_and(|deadline| deadline <= now());
+    Ok(is_late || folder.lease_has_lapsed()?)
 }
 
 impl Client {
@@ -114,9 +135,50 @@ impl Client {
         Store::new(self.home().images(), options).with_mirrors(self.settings.registry_mirrors.clone())
     }
 
+    /// The image for a sandbox with these options. What can fail quickly is tried before a pull. It blocks.
+    pub fn image_for(&self, options: &Options, source: &Source, pull: Pull, progress: &dyn Progress) -> Result<Image> {
+        options.check_expiry(crate::host::resolve_engine(self.host(), options.engine)?.0)?;
+        crate::kernel::find(self.settings(), self.host(), options.kernel.as_deref())?;
+        let store = self.images();
+        match (pull, source) {
+            (Pull::Always, _) => Ok(store.pull(source, progress)?),
+            (Pull::Never, Source::Named(_)) => store.find(source)?.ok_or_else(|| {
+                let why = format!("there is no image {source} here, and --pull is never; run `berth pull {source}`");
+                Error::new(Code::NoSuchImage, why)
+            }),
+            (Pull::Missing | Pull::Never, _) => Ok(store.get(source, progress)?),
+        }
+    }
+
     /// Boots a new sandbox, and returns once it is running and any main process has started.
     pub async fn create(&self, image: &Image, options: Options) -> Result<Sandbox> {
-        self.boot_new(image, options, View::Nothing, OnDisconnect::Keep).await?.ready().await
+        self.create_with(image, options, &Creation::default()).await
+    }
+
+    pub async fn create_with(&self, image: &Image, options: Options, creation: &Creation) -> Result<Sandbox> {
+        match self.boot_new(image, options, creation, View::Nothing, OnDisconnect::Keep).await {
+            Err(Error::NameTaken(name)) => self.created_earlier(&name, creation).await?.ok_or(Error::NameTaken(name)),
+            launched => launched?.ready().await,
+        }
+    }
+
+    /// The sandbox that an earlier try at `creation` has made, once that has booted.
+    pub async fn created_earlier(&self, name: &Name, creation: &Creation) -> Result<Option<Sandbox>> {
+        let folder = self.home().sandbox(name);
+        let Some(origin) = &creation.origin else { return Ok(None) };
+        if !folder.has_origin(origin)? {
+            return Ok(None);
+        }
+        match self.settled(name).await {
+            Ok(Settled::Running(sandbox)) => Ok(Some(sandbox)),
+            // That try was killed before it had launched a keeper.
+            Ok(Settled::Ended(folder, lock)) if folder.status()?.generation == 0 => {
+                self.start_locked(folder, lock).await.map(Some)
+            }
+            Ok(Settled::Ended(..)) => self.open(name).map(Some),
+            Err(Error::NoSuchSandbox(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     /// As [`Client::create`], but attached to the main process from its first byte.
@@ -130,22 +192,33 @@ impl Client {
             return Err(Error::invalid("there is no command to run; give one after the image"));
         };
         let view = View::Follow { from: Position::START, input: main.stdin };
-        self.boot_new(image, options, view, on_disconnect).await?.attached().await
+        self.boot_new(image, options, &Creation::default(), view, on_disconnect).await?.attached().await
     }
 
     async fn boot_new(
         &self,
         image: &Image,
         options: Options,
+        creation: &Creation,
         view: View,
         on_disconnect: OnDisconnect,
     ) -> Result<Launched> {
+        let shares = options.volumes.clone();
         let spec = new_spec(image, &self.images().configuration(&image.record)?, options)?;
+        if creation.refuses_links && spec.options.volumes != shares {
+            return Err(Error::new(Code::NotAllowed, "a shared folder has just been replaced by a link; try again"));
+        }
         let boot = Boot { new: true, ..self.launcher().plan(&spec, 1)? };
         let folder = self.home().sandbox(&spec.name);
         let lock = acquire(&folder, SandboxFolder::claim).await?;
         let furnish = async {
             folder.link_image(&image.disk)?;
+            if let Some(origin) = &creation.origin {
+                folder.note_origin(origin)?;
+            }
+            if creation.lease.is_some() {
+                folder.set_lease(creation.lease)?;
+            }
             folder.write_spec(&spec)?;
             self.create_missing_volumes(&spec).await?;
             self.recover_volumes(&folder, &spec).await
@@ -367,12 +440,13 @@ impl Client {
     /// Removes boot templates and whatever killed commands left behind; with `all`, unused images too.
     pub async fn prune(&self, all: bool) -> Result<Vec<String>> {
         for name in self.names()? {
-            if let Err(error) = self.prune_sandbox(&self.home().sandbox(&name)).await {
+            if let Err(error) = self.prune_sandbox(&name).await {
                 warn!(%error, "cannot prune sandbox {name}");
             }
         }
         self.home().snapshots().sweep()?;
         self.home().volumes().sweep()?;
+        self.home().receipts().sweep()?;
         self.home().templates().clear()?;
         if all {
             let specs = self.names()?.into_iter().flat_map(|name| self.home().sandbox(&name).spec());
@@ -380,7 +454,9 @@ impl Client {
         }
         Ok(self.images().prune(all)?)
     }
-    async fn prune_sandbox(&self, folder: &SandboxFolder) -> Result {
+    /// Tidies a sandbox that has no keeper, or removes it if a keeper would have by now.
+    pub async fn prune_sandbox(&self, name: &Name) -> Result {
+        let folder = &self.home().sandbox(name);
         let _lock = match folder.lock(Wait::No) {
             Err(error) if files::is_busy(&error) || error.code() == Code::NoSuchSandbox => return Ok(()),
             lock => lock?,

@@ -21,7 +21,7 @@ use crate::sandbox::Sandbox;
 const HOST_MODES: u32 = 0o777;
 const PIECE: usize = 128 << 10;
 const PIECES_IN_FLIGHT: usize = 4;
-const MAX_COMPLAINT: usize = 4096;
+pub(crate) const MAX_COMPLAINT: usize = 4096;
 
 /// Leads from the thread that packs to the channel.
 struct Sink(mpsc::Sender<Bytes>);
@@ -65,7 +65,7 @@ fn bytes_of(path: &Path) -> Vec<u8> {
 }
 
 impl Sandbox {
-    async fn start_job(&self, job: CopyJob) -> Result<Process> {
+    pub(crate) async fn start_job(&self, job: CopyJob) -> Result<Process> {
         if !matches!(job, CopyJob::Pack { .. } | CopyJob::Unpack { .. }) {
             self.require(Capability::Layers)?;
         }
@@ -171,7 +171,7 @@ impl Sandbox {
     }
 }
 
-fn not_resumable(error: Error) -> Error {
+pub(crate) fn not_resumable(error: Error) -> Error {
     match error {
         Error::ChannelLost { sandbox, close, .. } => Error::Disconnected { sandbox, close },
         other => other,
@@ -213,7 +213,7 @@ async fn follow(mut helper: Process, sink: Option<mpsc::Sender<Option<Bytes>>>, 
     }
 }
 
-fn verdict(status: ExitStatus, complaint: &[u8]) -> Result {
+pub(crate) fn verdict(status: ExitStatus, complaint: &[u8]) -> Result {
     if status.success() {
         return Ok(());
     }

@@ -48,7 +48,7 @@ impl Shared {
     }
 
     /// Writing takes over the socket's one waker, so a waiting writer has to ask again.
-    fn send_out_of_turn(&mut self, frame: impl Into<Frame>) {
+    pub fn send_out_of_turn(&mut self, frame: impl Into<Frame>) {
         self.writer.send_now(frame);
         self.wake_writer();
     }

@@ -111,6 +111,14 @@ impl Process {
         Remote(self.shared.clone())
     }
 
+    pub(crate) fn send(&self, message: Message) {
+        self.shared.lock().send_out_of_turn(message);
+    }
+
+    pub(crate) fn is_input_closed(&self) -> bool {
+        self.shared.lock().progress.is_input_closed()
+    }
+
     /// The next event. It may be cancelled without losing one.
     pub async fn next(&mut self) -> Result<ProcessEvent> {
         loop {

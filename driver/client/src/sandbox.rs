@@ -24,6 +24,7 @@ use tracing::debug;
 use crate::events::Events;
 use crate::keeper::Keeper;
 use crate::process::{Exec, Process};
+use crate::tunnel::Tunnel;
 use crate::{connection, tunnel};
 
 /// A keeper that takes longer than this to describe itself counts as unresponsive.
@@ -55,6 +56,11 @@ impl Sandbox {
         self.folder.name()
     }
 
+    /// Tells it from any other that has had its name.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     pub fn generation(&self) -> u64 {
         self.generation
     }
@@ -80,6 +86,12 @@ impl Sandbox {
         } else {
             Err(Error::outdated(self.name(), capability.name()))
         }
+    }
+
+    /// Only once it has booted is its agent known.
+    pub(crate) async fn require_of_guest(&self, capability: Capability) -> Result {
+        self.ready().await?;
+        self.require(capability)
     }
 
     pub(crate) async fn call(&self, call: Call) -> Result<Link> {
@@ -158,7 +170,8 @@ impl Sandbox {
         Ok(self.start(exec, View::Nothing).await?.id().clone())
     }
 
-    async fn start(&self, Exec { id, spec, on_disconnect }: Exec, view: View) -> Result<Process> {
+    /// As [`Sandbox::spawn`], with any view.
+    pub async fn start(&self, Exec { id, spec, on_disconnect }: Exec, view: View) -> Result<Process> {
         let durable = id.is_some();
         let id = id.unwrap_or_else(|| random::hex::<6>().parse().expect("hexadecimal digits are an id"));
         self.open_process(&id, Call::Start { id: id.clone(), durable, spec, view, on_disconnect }).await
@@ -312,6 +325,11 @@ impl Sandbox {
     /// A TCP connection to a port in the guest. If it is reset or the sandbox ends, a read fails.
     pub async fn connect(&self, port: u16) -> Result<UnixStream> {
         Ok(tunnel::resettable(self.open_stream(Call::Connect { port }).await?)?)
+    }
+
+    /// As [`Sandbox::connect`], for a caller that has a stream of its own to join to it.
+    pub async fn tunnel(&self, port: u16) -> Result<Tunnel> {
+        Ok(Tunnel(self.open_stream(Call::Connect { port }).await?))
     }
 
     /// A connection to the guest's SSH server, which accepts the user's own key.

@@ -28,30 +28,36 @@ pub fn from_variables(text: &str, variables: &[(String, String)]) -> Result<Secr
 
 /// The certificates in these files, in PEM. Nothing else is taken, since a key may be among them.
 pub fn authorities(paths: &[PathBuf]) -> Result<String> {
+    paths.iter().map(|path| authorities_in(&user_input::read(path)?, path.display())).collect()
+}
+
+/// As [`authorities`], for the text of `source`.
+pub fn authorities_in(text: &str, source: impl std::fmt::Display) -> Result<String> {
+    let unusable =
+        |why: &str| Error::invalid(format!("{source} is no authority: {why}; name a file of certificates in PEM"));
     let mut all = String::new();
-    for path in paths {
-        let unusable = |why: &str| {
-            Error::invalid(format!("{} is no authority: {why}; name a file of certificates in PEM", path.display()))
-        };
-        for certificate in berth_tls::certificates(user_input::read(path)?.as_bytes()).map_err(|why| unusable(&why))? {
-            if !berth_tls::can_be_authority(&certificate) {
-                return Err(unusable("a certificate in it is damaged"));
-            }
-            let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-            all += &pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), style);
+    for certificate in berth_tls::certificates(text.as_bytes()).map_err(|why| unusable(&why))? {
+        if !berth_tls::can_be_authority(&certificate) {
+            return Err(unusable("a certificate in it is damaged"));
         }
+        let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        all += &pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), style);
     }
     Ok(all)
 }
 
-/// A snapshot has no values. They come from the sandbox that it was taken of, or else from this process's environment.
-pub(crate) fn recover(spec: &mut Spec, named: &SandboxFolder) -> Result {
-    if spec.options.secrets.is_empty() {
-        return Ok(());
-    }
-    if let Some(origin) = named.find_by_id(&spec.id)? {
+pub(crate) fn fill_from_origin(spec: &mut Spec, named: &SandboxFolder) -> Result {
+    if !spec.options.secrets.is_empty()
+        && let Some(origin) = named.find_by_id(&spec.id)?
+    {
         origin.fill_secrets(&mut spec.options.secrets)?;
     }
+    Ok(())
+}
+
+/// A snapshot has no values. They come from the sandbox that it was taken of, or else from this process's environment.
+pub(crate) fn recover(spec: &mut Spec, named: &SandboxFolder) -> Result {
+    fill_from_origin(spec, named)?;
     for secret in spec.options.secrets.iter_mut().filter(|secret| secret.value.is_empty()) {
         let name = &secret.name;
         let Some((_, value)) = user_input::variable(name)? else {

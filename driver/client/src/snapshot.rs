@@ -108,6 +108,19 @@ impl Client {
         }
     }
 
+    /// The secrets of a snapshot whose values a restore would take from this process's variables.
+    pub fn variables_for_secrets(&self, taken: &Spec) -> Result<Vec<String>> {
+        let mut spec = taken.clone();
+        secrets::fill_from_origin(&mut spec, &self.home().sandbox(&taken.name))?;
+        Ok(spec
+            .options
+            .secrets
+            .into_iter()
+            .filter(|secret| secret.value.is_empty())
+            .map(|secret| secret.name)
+            .collect())
+    }
+
     pub fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
         self.home().snapshots().list()
     }

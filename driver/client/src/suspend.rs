@@ -38,20 +38,24 @@ impl Client {
     pub async fn awake<T>(&self, name: &Name, work: impl AsyncFn(&Sandbox) -> Result<T>) -> Result<(Sandbox, T)> {
         loop {
             let sandbox = self.open(name)?;
-            let error = match work(&sandbox).await {
+            match work(&sandbox).await {
                 Ok(done) => return Ok((sandbox, done)),
-                Err(error) => error,
-            };
-            let wakes = || sandbox.folder.spec().is_ok_and(|spec| spec.options.expiry.action == OnExpire::Suspend);
-            if !found_it_gone(&error) || !wakes() {
-                return Err(error);
+                Err(error) => self.wake_after(&sandbox, error).await?,
             }
-            match self.settled(name).await? {
-                Settled::Ended(folder, lock) if folder.is_suspended() => drop(self.start_locked(folder, lock).await?),
-                // Another client has been quicker.
-                Settled::Running(now) if !now.is_same(&sandbox) && !error.may_have_run() => {}
-                Settled::Running(_) | Settled::Ended(..) => return Err(error),
-            }
+        }
+    }
+
+    /// Wakes the sandbox as [`Client::awake`] does, if that is what `error` calls for. Otherwise it fails with that.
+    pub async fn wake_after(&self, sandbox: &Sandbox, error: Error) -> Result {
+        let wakes = || sandbox.folder.spec().is_ok_and(|spec| spec.options.expiry.action == OnExpire::Suspend);
+        if !found_it_gone(&error) || !wakes() {
+            return Err(error);
+        }
+        match self.settled(sandbox.name()).await? {
+            Settled::Ended(folder, lock) if folder.is_suspended() => self.start_locked(folder, lock).await.map(drop),
+            // Another client has been quicker.
+            Settled::Running(now) if !now.is_same(sandbox) && !error.may_have_run() => Ok(()),
+            Settled::Running(_) | Settled::Ended(..) => Err(error),
         }
     }
 

@@ -26,9 +26,7 @@ pub struct TaskInfo {
 
 impl Sandbox {
     async fn ask_of_trees<T: serde::de::DeserializeOwned>(&self, call: Call) -> Result<T> {
-        // Only once it has booted is its agent known.
-        self.ready().await?;
-        self.require(Capability::ProcessTrees)?;
+        self.require_of_guest(Capability::ProcessTrees).await?;
         self.ask(call).await
     }
 

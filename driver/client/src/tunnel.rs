@@ -11,13 +11,55 @@ use berth_runtime::relay::{End, relay};
 use bytes::Bytes;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tracing::debug;
 
 use crate::connection::unexpected;
 
 const BUFFER: usize = 128 << 10;
+
+/// An open TCP connection to a port in the guest.
+#[derive(Debug)]
+pub struct Tunnel(pub(crate) Link);
+
+impl Tunnel {
+    /// Relays until both directions have ended. If `stream` fails, the guest sees a reset. After any failure, the
+    /// caller must not close `stream` cleanly.
+    pub async fn join(self, stream: impl AsyncRead + AsyncWrite) -> Result<(), Close> {
+        let Link { mut reader, mut writer } = self.0;
+        let (source, sink) = tokio::io::split(stream);
+        let relayed = tokio::try_join!(copy_outward(source, &mut writer), inward(sink, &mut reader));
+        if let Err(close) = &relayed
+            && close.by == Side::Client
+        {
+            writer.send_now(close.clone());
+        }
+        relayed.map(drop)
+    }
+}
+
+async fn copy_outward(mut source: impl AsyncRead + Unpin, writer: &mut FrameWriter) -> Result<(), Close> {
+    loop {
+        let mut data = Vec::with_capacity(BUFFER);
+        source.read_buf(&mut data).await.map_err(caller_left)?;
+        if !pass_on(data.into(), writer).await {
+            return Ok(());
+        }
+    }
+}
+
+/// No data is the end. Tells whether more can follow.
+async fn pass_on(data: Bytes, writer: &mut FrameWriter) -> bool {
+    let is_end = data.is_empty();
+    let frame = if is_end { Message::InputEnd.into() } else { Frame::Input(data) };
+    if let Err(error) = writer.send(frame).await {
+        // The other direction tells why, unless that has ended. Then the caller's next write fails.
+        debug!(%error, "a channel takes no more");
+        return false;
+    }
+    !is_end
+}
 
 /// For a protocol that notices by itself when it is cut short.
 pub fn plain(mut link: Link) -> io::Result<UnixStream> {
@@ -64,14 +106,7 @@ async fn outward(socket: &Fd, writer: &mut FrameWriter) -> Result<(), Close> {
     let mut buffer = vec![0; BUFFER];
     loop {
         let data = socket.when(Interest::READABLE, |fd| read_past_first(fd, &mut buffer)).await.map_err(caller_left)?;
-        let is_end = data.is_empty();
-        let frame = if is_end { Message::InputEnd.into() } else { Frame::Input(data) };
-        if let Err(error) = writer.send(frame).await {
-            // The other direction tells why, unless that has ended. Then the caller's next write fails.
-            debug!(%error, "a channel takes no more");
-            return Ok(());
-        }
-        if is_end {
+        if !pass_on(data, writer).await {
             return Ok(());
         }
     }
@@ -88,11 +123,14 @@ fn read_past_first(socket: &OwnedFd, buffer: &mut [u8]) -> io::Result<Bytes> {
     Ok(data)
 }
 
-async fn inward(mut socket: Fd, reader: &mut FrameReader) -> Result<(), Close> {
+async fn inward(mut socket: impl AsyncWrite + Unpin, reader: &mut FrameReader) -> Result<(), Close> {
     loop {
         match reader.next().await {
-            Ok(Frame::Output(_, data)) => socket.write_all(&data).await.map_err(caller_left)?,
-            Ok(Frame::Message(Message::OutputEnd(_))) => return socket.shut_write().map_err(caller_left),
+            Ok(Frame::Output(_, data)) => {
+                socket.write_all(&data).await.map_err(caller_left)?;
+                socket.flush().await.map_err(caller_left)?;
+            }
+            Ok(Frame::Message(Message::OutputEnd(_))) => return socket.shutdown().await.map_err(caller_left),
             other => return Err(unexpected(other)),
         }
     }

@@ -5,10 +5,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use berth_model::{Code, Error, NamedVolume, Proxy, Result, Tmpfs, Volume, at, text};
+use berth_model::{Code, Error, NamedVolume, Network, Proxy, Result, Rule, Tmpfs, Volume, at, text};
 use tracing::warn;
 
 const MAX_FILE: u64 = 1 << 20;
+/// What Linux takes.
+const MAX_HOST_NAME: usize = 64;
 
 /// A file that a person wrote, without its byte-order mark.
 pub fn read(path: &Path) -> Result<String> {
@@ -103,7 +105,8 @@ pub fn volume(text: &str) -> Result<Volume> {
     share(text.parse()?)
 }
 
-fn share(volume: Volume) -> Result<Volume> {
+/// Follows the links in its path, which must lead to a folder or a file.
+pub fn share(volume: Volume) -> Result<Volume> {
     let shown = volume.host.display();
     match volume.host.canonicalize() {
         Ok(host) if host.is_dir() || host.is_file() => Ok(Volume { host, ..volume }),
@@ -174,6 +177,46 @@ pub fn mount(text: &str) -> Result<Mount> {
         ("volume" | "bind", None) => Err(Error::invalid("give src= a volume's name, or with type=bind a path")),
         _ => Err(Error::invalid(format!("{kind:?} is no type of mount; choose volume, bind or tmpfs"))),
     }
+}
+
+/// Removes each rule that is this word, and tells whether there was one.
+fn take_word(rules: &mut Vec<Rule>, word: &str) -> Result<bool> {
+    if rules.iter().any(|rule| rule.to_string().starts_with(&format!("{word}:"))) {
+        return Err(Error::invalid(format!(
+            "`{word}` takes no port; close ports with a rule such as --deny 0.0.0.0/0:25"
+        )));
+    }
+    Ok(rules.extract_if(.., |rule| rule.to_string() == word).count() > 0)
+}
+
+/// What `--net` and `--allow` make together. `None` if there is neither.
+pub fn network(net: Option<Network>, mut allow: Vec<Rule>) -> Result<Option<Network>> {
+    match net {
+        _ if allow.is_empty() => Ok(net),
+        Some(Network { public: false, .. }) => {
+            Err(Error::invalid("--net none reaches nothing, so it cannot go with --allow; drop one of them"))
+        }
+        _ => Ok(Some(Network { public: take_word(&mut allow, "public")?, allow })),
+    }
+}
+
+/// `None` if there is no `--deny`.
+pub fn denials(mut rules: Vec<Rule>) -> Result<Option<Vec<Rule>>> {
+    if take_word(&mut rules, "public")? {
+        return Err(Error::invalid(
+            "--deny public cannot be; use --net none, or list with --allow all that is to be reached",
+        ));
+    }
+    let lifts_all = take_word(&mut rules, "none")?;
+    Ok((lifts_all || !rules.is_empty()).then_some(rules))
+}
+
+/// A guest's own name.
+pub fn host_name(text: &str) -> Result<String> {
+    if text.len() > MAX_HOST_NAME {
+        return Err(Error::invalid(format!("a host name has at most {MAX_HOST_NAME} characters")));
+    }
+    text::host_name(text)
 }
 
 /// A URL with the exceptions that this process has in its variables, or `none`.

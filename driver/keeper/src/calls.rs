@@ -29,7 +29,7 @@ use crate::rules::{ExecRequest, Generation, Need, NewChannel, Presence, RequestI
 use crate::shared::Shared;
 use crate::trees::Trees;
 use crate::update::Updates;
-use crate::{ports, relay};
+use crate::{expiry, ports, relay};
 
 /// How long a question that a person is waiting for may take the guest or the vmm.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -165,6 +165,7 @@ impl<M: Machine> Server<M> {
             Call::Process(id) => {
                 reply(client, shared.read(|rules| rules.ledger().get(&id).map(ProcessInfo::from))).await
             }
+            Call::Lease(term) => reply(client, expiry::set_lease(shared, term)).await,
             Call::Stop(grace) => reply(client, self.stop(grace).await?).await,
             Call::Sabotage { task, in_guest, panic } => {
                 reply(client, self.sabotage(task, in_guest, panic).await?).await

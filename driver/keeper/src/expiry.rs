@@ -21,6 +21,10 @@ pub fn set(shared: &Shared, expiry: Expiry, restarts_ttl: bool) {
     shared.update(|rules| rules.set_expiry(expiry, restarts_ttl, now()));
 }
 
+pub fn set_lease(shared: &Shared, term: Option<Duration>) {
+    shared.update(|rules| rules.set_lease(term, now()));
+}
+
 pub async fn run(shared: Shared) -> std::convert::Infallible {
     loop {
         tokio::time::sleep(shared.until(|rules| Generation::look_interval(rules)).await).await;

@@ -152,6 +152,8 @@ pub enum Call {
     /// Kills all of a process and frees its id.
     Retire(ProcessId),
     Process(ProcessId),
+    /// Starts the sandbox's lease over, or ends it. It needs `Capability::Lease`.
+    Lease(Option<Duration>),
     /// For tests of debug builds: ends a supervised task of the keeper or the agent.
     Sabotage {
         task: String,

@@ -7,7 +7,7 @@ use berth_protocol::{Capability, Code};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::expiry::OnExpire;
+use crate::expiry::{Expiry, OnExpire};
 use crate::name::Name;
 use crate::network::{Network, Rule, Secret};
 use crate::options::{Cpus, Options, Shape};
@@ -73,6 +73,27 @@ impl Changes {
             Transport::Tcp => self.unpublish.push(port.number),
             Transport::Udp => self.unpublish_udp.push(port.number),
         }
+    }
+
+    /// A new sandbox's options: these, and for the rest `defaults`.
+    pub fn into_options(self, defaults: Options) -> Options {
+        let limit = |time: Option<Duration>| time.filter(|time| !time.is_zero());
+        let mut options = Options {
+            memory: self.memory.unwrap_or(defaults.memory),
+            disk: self.disk.unwrap_or(defaults.disk),
+            ports: self.publish,
+            network: self.network.unwrap_or(defaults.network.clone()),
+            labels: self.labels,
+            expiry: Expiry { ttl: limit(self.ttl), idle: limit(self.idle), action: self.on_expire.unwrap_or_default() },
+            deny: self.deny.unwrap_or_default(),
+            secrets: self.secrets,
+            secret_authorities: self.secret_authorities.unwrap_or_default(),
+            ..defaults
+        };
+        if let Some(cpus) = self.cpus {
+            options.set_cpus(cpus);
+        }
+        options
     }
 
     /// The spec that results, if a sandbox can be made of that on a host with `host_memory` bytes.

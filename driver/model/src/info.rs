@@ -21,6 +21,9 @@ use crate::volume::Volume;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SandboxInfo {
+    /// Tells it from any other that has had its name.
+    #[serde(skip)]
+    pub id: String,
     pub name: Name,
     pub state: State,
     pub reason: Option<String>,
@@ -77,6 +80,7 @@ impl SandboxInfo {
             cpu_limit: options.cpu_quota.map(|_| options.shape().cpus.into()),
             next_shape: spec.next_shape,
             keep_output_bytes: options.kept_output(),
+            id: spec.id,
             name: spec.name,
             state: status.state,
             reason: status.reason,

@@ -39,7 +39,9 @@ pub use limit::Limit;
 pub use log_level::LogLevel;
 pub use mounts::{NamedVolume, Tmpfs};
 pub use name::Name;
-pub use network::{Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Verdict};
+pub use network::{
+    Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Verdict, is_public,
+};
 pub use options::{Cpus, OnDisconnect, Options, Shape};
 pub use port::{GuestPort, Port};
 pub use spec::{DiskKind, ImageDefaults, Owner, Spec};

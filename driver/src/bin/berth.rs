@@ -16,8 +16,9 @@ const SERVER_PROGRAM: &str = "berth-server";
 fn main() -> ExitCode {
     // SAFETY: nothing has run yet, so there is one thread.
     unsafe { berth_runtime::bulk::keep_freed_frames() };
-    #[cfg(target_feature = "crt-static")]
-    use_built_in_lookups();
+    if cfg!(target_feature = "crt-static") {
+        program::use_built_in_lookups();
+    }
     let arguments: Vec<_> = std::env::args_os().collect();
     match &arguments[..] {
         [_, command, boot] if command == KEEPER_COMMAND || command == HELPER_COMMAND => {
@@ -40,20 +41,6 @@ fn main() -> ExitCode {
             ExitCode::from(FAILED)
         }
         Invocation::Exit(status) => status,
-    }
-}
-
-/// The modules that `nsswitch.conf` names are made for the host's C library, which a static program does not use.
-#[cfg(target_feature = "crt-static")]
-fn use_built_in_lookups() {
-    unsafe extern "C" {
-        fn __nss_configure_lookup(database: *const std::ffi::c_char, services: *const std::ffi::c_char) -> i32;
-    }
-    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
-        // SAFETY: both strings are terminated, and no lookup is under way.
-        if unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) } != 0 {
-            notice(format_args!("cannot choose how {database:?} is looked up"));
-        }
     }
 }
 

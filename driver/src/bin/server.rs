@@ -4,22 +4,51 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use berth::program;
-use berth_cli::{FAILED, Invocation, notice, say, with_client};
+use berth_api::ApiArgs;
+use berth_cli::{FAILED, Invocation, Shape, notice, say, with_client};
 use berth_client::Client;
+use berth_mcp::McpArgs;
+use berth_mcp::server::Recipe;
 use berth_openshell::{ServeArgs, server};
-use clap::FromArgMatches;
+use clap::{ArgMatches, FromArgMatches};
 
 fn main() -> ExitCode {
+    // SAFETY: nothing has run yet, so there is one thread.
+    unsafe { berth_runtime::bulk::keep_freed_frames() };
+    if cfg!(target_feature = "crt-static") {
+        program::use_built_in_lookups();
+    }
     match program::parse(&std::env::args_os().collect::<Vec<_>>()) {
-        Invocation::Server(name, arguments) if name == berth_openshell::COMMAND => {
-            with_client(program::host(), async |client| serve(&client, ServeArgs::from_arg_matches(&arguments)?).await)
-        }
-        Invocation::Server(..) | Invocation::Own(_) => {
+        Invocation::Server(name, arguments) => with_client(program::host(), async |client| match name.as_str() {
+            berth_api::COMMAND => api(client, &arguments).await,
+            berth_mcp::COMMAND => mcp(client, &arguments).await,
+            _ => serve(&client, ServeArgs::from_arg_matches(&arguments)?).await,
+        }),
+        Invocation::Own(_) => {
             notice("berth-server has only the servers; run this command with `berth`");
             ExitCode::from(FAILED)
         }
         Invocation::Exit(status) => status,
     }
+}
+
+/// Unlike a command's warnings, a server's have their time, and may come again.
+fn log_warnings() {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN).init();
+}
+
+async fn api(client: Client, arguments: &ArgMatches) -> Result<u8> {
+    log_warnings();
+    berth_api::server::serve(client, ApiArgs::from_arg_matches(arguments)?).await.map(|()| 0)
+}
+
+async fn mcp(client: Client, arguments: &ArgMatches) -> Result<u8> {
+    log_warnings();
+    let shape = Shape::from_arg_matches(arguments)?;
+    let pull = shape.pull();
+    let recipe =
+        Recipe { arguments: McpArgs::from_arg_matches(arguments)?, options: shape.options(&client, None)?, pull };
+    berth_mcp::server::serve(client, recipe).await.map(|()| 0)
 }
 
 async fn serve(client: &Client, arguments: ServeArgs) -> Result<u8> {

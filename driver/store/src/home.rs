@@ -8,6 +8,7 @@ use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 
 use crate::files::Wait;
 use crate::image_disk::ImageDisk;
+use crate::receipts::Receipts;
 use crate::sandbox::SandboxFolder;
 use crate::snapshots::Snapshots;
 use crate::ssh::SshKeys;
@@ -118,6 +119,10 @@ impl Home {
 
     pub fn snapshots(&self) -> Snapshots {
         Snapshots::new(self.0.join("snapshots"))
+    }
+
+    pub fn receipts(&self) -> Receipts {
+        Receipts::new(self.0.join("receipts"))
     }
 
     pub fn templates(&self) -> Templates {

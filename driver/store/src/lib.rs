@@ -12,6 +12,7 @@ mod image_disk;
 mod ledger_file;
 pub mod output;
 pub mod random;
+pub mod receipts;
 pub mod records;
 mod reserve;
 mod rotating;
@@ -25,7 +26,7 @@ mod unfinished;
 mod volumes;
 
 pub use atomic::AtomicWrite;
-pub use ext4::make_file_system;
+pub use ext4::{make_file_system, packaged_mke2fs};
 pub use home::Home;
 pub use image_disk::{Extent, ImageDisk, LayerHeader};
 pub use ledger_file::LedgerFile;

@@ -80,7 +80,7 @@ impl Channel {
                 self.input_ended = true;
                 self.ended(Side::Client);
             }
-            Frame::Message(Message::Resize(_) | Message::CloseOutput(_)) if self.carries_process => {}
+            Frame::Message(Message::Resize(_) | Message::CloseOutput(_) | Message::Leave) if self.carries_process => {}
             Frame::Close(close) => {
                 self.close(Close { by: Side::Client, ..close.clone() });
             }

@@ -58,6 +58,20 @@ codes! {
     OutputGone = "output_gone",
     BeyondOutput = "beyond_output",
     InputBusy = "input_busy",
+    InputClosed = "input_closed",
+    BeyondInput = "beyond_input",
+
+    NoSuchFile = "no_such_file",
+    WrongFileType = "wrong_file_type",
+    FolderNotEmpty = "folder_not_empty",
+    FileDenied = "file_denied",
+    FileChanged = "file_changed",
+    GuestFull = "guest_full",
+
+    Unauthenticated = "unauthenticated",
+    NotAllowed = "not_allowed",
+    NoSuchRoute = "no_such_route",
+    KeyReused = "key_reused",
 
     ChannelLost = "channel_lost",
     Disconnected = "disconnected",

@@ -190,6 +190,9 @@ pub enum View {
     Exit,
     /// Nothing but the answer.
     Nothing,
+    /// The exit, and the right to write input, which it takes from another client with this view. It needs
+    /// `Capability::Feeding`.
+    Input,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod close;
 mod code;
 mod control;
 mod exec;
+mod files;
 mod frame;
 mod hello;
 mod message;
@@ -32,6 +33,7 @@ pub use exec::{
     Attached, BadProcessId, Exit, ExitStatus, Offsets, PerStream, Position, ProcessId, ProcessSpec, Stream, View,
     WindowSize,
 };
+pub use files::{FileAction, FileEntry, FileEvent, FileJob, FileKind, FileReport, MAX_LISTED};
 pub use frame::{Frame, FrameError, HEADER_LEN, MAX_DATA};
 pub use hello::Hello;
 pub use message::{CopyJob, Message, Request};

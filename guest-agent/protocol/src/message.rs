@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::control::{Answer, Notice, Order, Question};
 use crate::exec::{Attached, Exit, ProcessId, ProcessSpec, Stream, View, WindowSize};
+use crate::files::{FileAction, FileJob};
 use crate::refusal::Refusal;
 use crate::version::CODED_REFUSALS;
 
@@ -81,6 +82,8 @@ pub enum CopyJob {
     Diff {
         left_out: Vec<String>,
     },
+    /// It needs `Capability::Files`.
+    File(FileJob),
 }
 
 impl CopyJob {
@@ -92,6 +95,7 @@ impl CopyJob {
                 destination
             }
             Self::Layer { .. } | Self::Diff { .. } => b"/",
+            Self::File(job) => job.path.as_bytes(),
         }
     }
 
@@ -101,7 +105,10 @@ impl CopyJob {
     }
 
     pub fn takes_input(&self) -> bool {
-        matches!(self, Self::Unpack { .. } | Self::UnpackAs { .. } | Self::Extract { .. })
+        match self {
+            Self::File(job) => matches!(job.action, FileAction::Write { .. } | FileAction::Extract),
+            _ => matches!(self, Self::Unpack { .. } | Self::UnpackAs { .. } | Self::Extract { .. }),
+        }
     }
 }
 
@@ -134,6 +141,9 @@ pub enum Message {
     /// From the keeper, on a process's channel whose client has gone. The channel begins again with `Attached`, at the
     /// oldest bytes, and its `Exited` waits for the end of both streams. It needs `Capability::Recording`.
     Record,
+    /// From a process's client. The channel finishes, which shows that all before this has arrived. It needs
+    /// `Capability::Feeding`.
+    Leave,
 }
 
 impl Message {

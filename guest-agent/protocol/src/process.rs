@@ -30,6 +30,10 @@ struct Reader {
     writer: Option<Writer>,
     /// It reads on after the exit, for what a background child still writes.
     is_recorder: bool,
+    /// It has [`View::Input`].
+    is_feeder: bool,
+    /// A later feeder has taken its place.
+    is_displaced: bool,
     /// Goes before anything else.
     announcement: Option<Attached>,
 }
@@ -120,9 +124,17 @@ impl Process {
             View::Follow { from: Position::Natural, .. } if self.terminal && self.exit.is_none() => end,
             View::Follow { from, .. } => resolve_position(from, oldest, end)?,
             View::Kept => oldest,
-            View::Exit | View::Nothing => end,
+            View::Exit | View::Nothing | View::Input => end,
         };
-        let writes = matches!(view, View::Follow { input: true, .. });
+        let is_feeder = view == View::Input;
+        if is_feeder {
+            // That may be this client's own earlier connection, whose end nobody has noticed yet.
+            for earlier in self.readers.iter_mut().filter(|reader| reader.is_feeder) {
+                earlier.is_displaced = true;
+                earlier.writer = None;
+            }
+        }
+        let writes = is_feeder || matches!(view, View::Follow { input: true, .. });
         if writes && !self.input.closed && self.readers.iter().any(|reader| reader.writer.is_some()) {
             return Err(Refusal::InputBusy);
         }
@@ -136,6 +148,8 @@ impl Process {
             turn: Stream::Stdout,
             writer: writes.then(|| Writer { owed: INPUT_WINDOW - self.input.unwritten, granted: 0 }),
             is_recorder: false,
+            is_feeder,
+            is_displaced: false,
             announcement: None,
         });
         Ok((id, Attached { pid: self.pid, terminal: self.terminal, from, input_offset: self.input.accepted }))
@@ -153,6 +167,14 @@ impl Process {
             Some(Attached { pid: self.pid, terminal: self.terminal, from, input_offset: self.input.accepted });
     }
 
+    /// See [`Message::Leave`].
+    pub fn leave(&mut self, id: ReaderId) {
+        let end = self.written();
+        if let Some(reader) = self.readers.iter_mut().find(|reader| reader.id == id) {
+            reader.limit.get_or_insert(end);
+        }
+    }
+
     pub fn is_attached(&self, id: ReaderId) -> bool {
         self.readers.iter().any(|reader| reader.id == id)
     }
@@ -165,6 +187,12 @@ impl Process {
     /// The next frame for this client, if one is due. After `Exited` or `Close` there is none.
     pub fn poll(&mut self, id: ReaderId) -> Option<Frame> {
         let reader = self.readers.iter_mut().find(|reader| reader.id == id)?;
+        if reader.is_displaced {
+            self.detach(id);
+            return Some(
+                Close::new(CloseReason::Refused, Side::Guest).because("another client writes the input now").into(),
+            );
+        }
         if let Some(attached) = reader.announcement.take() {
             return Some(Message::Attached(attached).into());
         }
@@ -206,8 +234,8 @@ impl Process {
 
     /// Takes input from a client, which must hold the credit for it.
     pub fn receive_input(&mut self, id: ReaderId, data: Bytes) -> Result<(), FrameError> {
-        if self.input.closed {
-            return Ok(()); // It crossed our `InputClosed`.
+        if self.input.closed || self.readers.iter().any(|reader| reader.id == id && reader.is_displaced) {
+            return Ok(()); // It crossed our `InputClosed` or our `Close`.
         }
         let len = data.len() as u32;
         let writer = self.writer(id).filter(|writer| writer.granted >= len).ok_or(FrameError::Unexpected)?;

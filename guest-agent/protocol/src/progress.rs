@@ -36,6 +36,10 @@ impl Progress {
         self.offsets
     }
 
+    pub fn is_input_closed(&self) -> bool {
+        self.input_closed
+    }
+
     /// Takes in a frame. An error is the channel's end, and says nothing about the process.
     pub fn receive(&mut self, frame: Frame) -> Result<Option<ProcessEvent>, Close> {
         Ok(match frame {

@@ -38,10 +38,16 @@ pub enum Capability {
     Udp,
     /// The keeper takes secrets while it runs, and the agent a [`Trust`](crate::Trust).
     Secrets,
+    /// Keeper and agent take a [`FileJob`](crate::FileJob).
+    Files,
+    /// A client can write a process's input without reading its output, and learn that it has arrived.
+    Feeding,
+    /// The keeper removes a sandbox whose lease has lapsed.
+    Lease,
 }
 
 impl Capability {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 13] = [
         Self::KeeperLog,
         Self::AgentWarnings,
         Self::Flush,
@@ -52,10 +58,14 @@ impl Capability {
         Self::Update,
         Self::Udp,
         Self::Secrets,
+        Self::Files,
+        Self::Feeding,
+        Self::Lease,
     ];
 
     /// Those that a client can count on only if the agent has them too.
-    pub const OF_BOTH: [Self; 5] = [Self::SshSessions, Self::Layers, Self::ProcessTrees, Self::Udp, Self::Secrets];
+    pub const OF_BOTH: [Self; 7] =
+        [Self::SshSessions, Self::Layers, Self::ProcessTrees, Self::Udp, Self::Secrets, Self::Files, Self::Feeding];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -69,6 +79,9 @@ impl Capability {
             Self::Update => "update",
             Self::Udp => "udp",
             Self::Secrets => "secrets",
+            Self::Files => "files",
+            Self::Feeding => "feeding",
+            Self::Lease => "lease",
         }
     }
 }

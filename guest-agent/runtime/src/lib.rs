@@ -5,6 +5,7 @@ pub mod accept;
 pub mod bulk;
 pub mod copy;
 pub mod fd;
+pub mod interfaces;
 pub mod layer;
 pub mod link;
 pub mod outbox;

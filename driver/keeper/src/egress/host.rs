@@ -1,6 +1,6 @@
 //! What the host's own network is like, now.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{SocketAddr, SocketAddrV6};
 
 use berth_model::text;
 use nix::net::if_::if_nametoindex;
@@ -9,19 +9,6 @@ use tracing::warn;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const DNS_PORT: u16 = 53;
-
-/// The addresses of this host's interfaces.
-pub fn own_addresses() -> nix::Result<Vec<IpAddr>> {
-    let mut addresses = Vec::new();
-    for address in nix::ifaddrs::getifaddrs()?.filter_map(|interface| interface.address) {
-        if let Some(v4) = address.as_sockaddr_in() {
-            addresses.push(v4.ip().into());
-        } else if let Some(v6) = address.as_sockaddr_in6() {
-            addresses.push(v6.ip().into());
-        }
-    }
-    Ok(addresses)
-}
 
 /// With none, every query fails.
 pub fn system_resolvers() -> Vec<SocketAddr> {

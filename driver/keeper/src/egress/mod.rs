@@ -9,6 +9,6 @@ mod router;
 
 pub(crate) use dialer::Egress;
 pub(crate) use host::search_domains;
-pub use host::{own_addresses, system_resolvers};
+pub use host::system_resolvers;
 pub(crate) use names::Names;
 pub(crate) use router::Router;

@@ -107,7 +107,7 @@ impl Router {
 
     fn ask_policy(&self, policy: &Policy, destination: &Destination) -> Verdict {
         let Destination { to, transport, name, addresses } = destination;
-        let own = host::own_addresses().unwrap_or_else(|error| {
+        let own = berth_runtime::interfaces::own_addresses().unwrap_or_else(|error| {
             warn!(%error, %to, "cannot list the host's addresses, so this counts as one of them");
             addresses.iter().flatten().copied().chain([to.ip().to_canonical()]).collect()
         });

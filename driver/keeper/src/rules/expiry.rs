@@ -18,6 +18,14 @@ pub struct Timers {
     /// Since the last look.
     was_used: bool,
     not_before: Duration,
+    lease: Option<Lease>,
+}
+
+#[derive(Debug)]
+struct Lease {
+    term: Duration,
+    left: Duration,
+    looked_at: Duration,
 }
 
 impl Timers {
@@ -31,13 +39,27 @@ impl Timers {
         self.not_before = now;
     }
 
+    pub fn set_lease(&mut self, term: Option<Duration>, now: Duration) {
+        self.lease = term.map(|term| Lease { term, left: term, looked_at: now });
+    }
+
+    /// Why its lease has lapsed, if it has.
+    pub fn look_at_lease(&mut self, now: Duration) -> Option<String> {
+        let lease = self.lease.as_mut()?;
+        // While the host sleeps, whoever holds the lease cannot renew it.
+        let awake = now.saturating_sub(lease.looked_at).min(2 * LOOK_INTERVAL);
+        lease.left = lease.left.saturating_sub(awake);
+        lease.looked_at = now;
+        lease.left.is_zero().then(|| format!("its lease was not renewed for {}", text::duration(lease.term)))
+    }
+
     pub fn note_use(&mut self) {
         self.was_used = true;
     }
 
     /// `None` if it never expires.
     pub fn look_interval(&self) -> Option<Duration> {
-        self.expiry.ttl.or(self.expiry.idle).map(|_| LOOK_INTERVAL)
+        (self.expiry.ttl.is_some() || self.expiry.idle.is_some() || self.lease.is_some()).then_some(LOOK_INTERVAL)
     }
 
     /// Why its time is up, if it is.
@@ -94,6 +116,17 @@ mod tests {
         let mut timers = timers(Some(60), None);
         timers.set(Expiry { idle: Some(at(600)), ..timers.expiry }, false, at(150));
         assert!(timers.look(false, at(160)).is_some());
+    }
+
+    #[test]
+    fn a_lease_lapses_unless_it_is_renewed_and_the_hosts_sleep_does_not_count() {
+        let mut timers = timers(None, None);
+        timers.set_lease(Some(at(3)), at(100));
+        assert_eq!(timers.look_at_lease(at(101)), None);
+        assert_eq!(timers.look_at_lease(at(9000)), None);
+        timers.set_lease(Some(at(3)), at(9000));
+        assert_eq!([9001, 9002].map(|now| timers.look_at_lease(at(now))), [None, None]);
+        assert_eq!(timers.look_at_lease(at(9003)).unwrap(), "its lease was not renewed for 3s");
     }
 
     #[test]

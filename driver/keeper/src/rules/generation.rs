@@ -20,6 +20,8 @@ use super::recordings::Recorded;
 
 /// As for a `berth stop`.
 const EXPIRY_GRACE: Duration = Duration::from_secs(10);
+/// Nobody is left to wait for its processes.
+const LEASE_GRACE: Duration = Duration::from_secs(1);
 
 /// After this many, a sandbox whose time is up is stopped instead.
 const MAX_FAILED_SUSPENSIONS: u32 = 3;
@@ -270,6 +272,10 @@ impl Generation {
     }
 
     /// Bytes have moved that no channel has carried.
+    pub fn set_lease(&mut self, term: Option<Duration>, now: Duration) {
+        self.timers.set_lease(term, now);
+    }
+
     pub fn note_use(&mut self) {
         self.timers.note_use();
     }
@@ -281,6 +287,11 @@ impl Generation {
         }
         if self.expiry_request.is_some() || self.admit(Need::Staying) != Some(Ok(())) {
             return;
+        }
+        if let Some(why) = self.timers.look_at_lease(now) {
+            self.config.auto_remove = true;
+            self.expired = Some(why.clone());
+            return self.request_stop(StopRequest { grace: LEASE_GRACE, why });
         }
         let Some(why) = self.timers.look(self.channels.has_client() || !self.present.is_empty(), now) else { return };
         let suspends = self.timers.expiry.action == OnExpire::Suspend;

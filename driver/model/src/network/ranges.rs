@@ -38,6 +38,12 @@ pub fn has_public(range: IpNet) -> bool {
     !is_elsewhere && !NOT_PUBLIC.iter().any(|special| special.contains(&range))
 }
 
+pub fn is_all_public(range: IpNet, own: &[IpAddr]) -> bool {
+    let is_elsewhere = range.addr().is_ipv6() && !GLOBAL_UNICAST.contains(&range);
+    let overlaps = |special: &IpNet| special.contains(&range) || range.contains(special);
+    !is_elsewhere && !NOT_PUBLIC.iter().any(overlaps) && !own.iter().any(|address| range.contains(address))
+}
+
 pub fn leads_into(range: IpNet, address: IpAddr) -> bool {
     range.contains(&address) || range.contains(&behind_nat64(address))
 }

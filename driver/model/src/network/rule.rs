@@ -7,6 +7,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::ranges;
 use crate::error::{Error, Result};
 use crate::transport::Transport;
 
@@ -128,6 +129,15 @@ impl Rule {
 
     pub fn is_udp(&self) -> bool {
         self.transport == Transport::Udp
+    }
+
+    /// Whether, as an `--allow`, it opens the host or an address that is not public. `own` are the host's addresses.
+    pub fn opens_private(&self, own: &[IpAddr]) -> bool {
+        match &self.host {
+            Host::Range(range) => !ranges::is_all_public(*range, own),
+            Host::Name(name) => name == berth_protocol::HOST_ALIAS,
+            Host::Below(_) | Host::Public => false,
+        }
     }
 
     pub(super) fn covers_port(&self, port: u16) -> bool {

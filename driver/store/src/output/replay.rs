@@ -28,7 +28,7 @@ impl Replay {
         let stored_end = Offsets::from_fn(|stream| stored.range(stream).map_or(0, |range| range.end));
         let end = Offsets::from_fn(|stream| match stored.gap(stream) {
             // The reader gets no further than this, and is told what lies between.
-            Some(gap) if !matches!(view, View::Exit | View::Nothing) => gap.end,
+            Some(gap) if !matches!(view, View::Exit | View::Nothing | View::Input) => gap.end,
             _ => stored_end[stream].max(record.written[stream]),
         });
         let oldest = Offsets::from_fn(|stream| stored.range(stream).map_or(end[stream], |range| range.start));
@@ -54,7 +54,7 @@ fn starting_point(record: &Record, view: View, oldest: Offsets, end: Offsets) ->
     let exited = matches!(record.fate, Fate::Exited(_));
     let readable = exited || record.id.is_main() || oldest != end;
     match view {
-        View::Exit | View::Nothing if exited => Ok(end),
+        View::Exit | View::Nothing | View::Input if exited => Ok(end),
         View::Follow { from: from @ Position::At { .. }, .. } if readable => resolve_position(from, oldest, end),
         // Nothing is kept, and that must not pass for a process that wrote nothing.
         View::Kept | View::Follow { .. } if exited && oldest == end => resolve_position(Position::START, oldest, end),

@@ -1,6 +1,7 @@
 //! A sandbox's folder: its files and locks, its spec and its status.
 
 mod folder;
+mod lease;
 mod secrets;
 mod spec;
 mod status;

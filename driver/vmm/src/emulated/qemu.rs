@@ -85,7 +85,7 @@ pub fn spawn(config: &Config, console: &File, sockets: Sockets) -> Result<Pid, E
     };
     // SAFETY: `prepare` makes system calls and allocates nothing.
     let child = unsafe { qemu.pre_exec(prepare) }.spawn();
-    let child = child.during("start QEMU (install it; `berth doctor` says how)")?;
+    let child = child.during("start QEMU, which a host without KVM needs (install the package qemu-system-x86)")?;
     Ok(Pid::from_raw(child.id() as i32))
 }
 
