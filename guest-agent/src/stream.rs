@@ -3,7 +3,7 @@
 use berth_protocol::Message;
 use berth_runtime::fd::Fd;
 use berth_runtime::link::Link;
-use berth_runtime::relay::{End, relay};
+use berth_runtime::relay::{Data, End, relay};
 use berth_runtime::udp::Endpoint;
 
 use crate::vsock_buffers::Window;
@@ -12,7 +12,8 @@ use crate::vsock_buffers::Window;
 pub async fn join(link: &mut Link, socket: Fd) {
     if link.send(Message::Accepted).await.is_ok() {
         let window = Window::of(link);
-        relay(socket, link, End::Guest, |_, frame| window.note(frame)).await;
+        // Linux copies whatever is spliced to or from vsock.
+        relay(socket, link, End::Guest, Data::Copied, |_, passing| window.note(&passing.frame)).await;
     }
 }
 

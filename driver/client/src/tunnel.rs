@@ -7,7 +7,7 @@ use berth_model::{Close, CloseReason, Side};
 use berth_protocol::{Frame, Message};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link};
-use berth_runtime::relay::{End, relay};
+use berth_runtime::relay::{Data, End, relay};
 use bytes::Bytes;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
@@ -65,7 +65,7 @@ async fn pass_on(data: Bytes, writer: &mut FrameWriter) -> bool {
 pub fn plain(mut link: Link) -> io::Result<UnixStream> {
     let (near, far) = UnixStream::pair()?;
     let far = Fd::from_nonblocking(far.into_std()?)?;
-    tokio::spawn(async move { relay(far, &mut link, End::Client, |_, _| {}).await });
+    tokio::spawn(async move { relay(far, &mut link, End::Client, Data::Spliced, |_, _| {}).await });
     Ok(near)
 }
 

@@ -6,7 +6,8 @@ use berth_model::{Close, CloseReason, Refusal, Side};
 use berth_protocol::{Frame, Message, Request};
 use berth_runtime::fd::Fd;
 use berth_runtime::link::{FrameReader, FrameWriter, Link, LinkError};
-use berth_runtime::relay::{End, abort, close_cleanly, relay, unless_hung_up};
+use berth_runtime::relay::{Data, End, abort, close_cleanly, relay, unless_hung_up};
+use berth_runtime::splice::Passing;
 use berth_runtime::udp::Endpoint;
 use berth_store::output::StoredFrames;
 use tracing::debug;
@@ -85,7 +86,7 @@ struct ToClient<'a> {
 
 impl ToClient<'_> {
     async fn run(&mut self, first: Frame, mut backfill: StoredFrames, guest: &mut FrameReader) -> Close {
-        let mut frame = first;
+        let mut frame = Passing::from(first);
         loop {
             let close = match self.queue(frame) {
                 Ok(close) => close,
@@ -104,8 +105,8 @@ impl ToClient<'_> {
                 return close;
             }
             frame = match backfill.next_frame() {
-                Ok(Some(stored)) => stored,
-                Ok(None) => match guest.next().await {
+                Ok(Some(stored)) => stored.into(),
+                Ok(None) => match guest.next_passing().await {
                     Ok(frame) => frame,
                     Err(error) => return error.blame(Side::Guest),
                 },
@@ -115,13 +116,13 @@ impl ToClient<'_> {
     }
 
     /// Returns the reason if the frame ends the channel.
-    fn queue(&mut self, mut frame: Frame) -> Result<Option<Close>, Close> {
-        let close = self.channel.note(Side::Guest, &frame)?;
+    fn queue(&mut self, mut passing: Passing) -> Result<Option<Close>, Close> {
+        let close = self.channel.note_passing(Side::Guest, &passing)?;
         // The guest does not get to blame the host.
-        if let (Frame::Close(claimed), Some(close)) = (&mut frame, &close) {
+        if let (Frame::Close(claimed), Some(close)) = (&mut passing.frame, &close) {
             claimed.by = close.by;
         }
-        self.client.queue(frame).map_err(|error| Close::violation(Side::Guest, error))?;
+        self.client.queue_passing(passing).map_err(|error| Close::violation(Side::Guest, error))?;
         Ok(close)
     }
 }
@@ -129,8 +130,8 @@ impl ToClient<'_> {
 async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut FrameWriter) -> Close {
     let vanished = Close::new(CloseReason::Disconnected, Side::Client);
     loop {
-        let frame = match client.next().await {
-            Ok(frame) => frame,
+        let passing = match client.next_passing().await {
+            Ok(passing) => passing,
             // It has only stopped talking, and may still be listening.
             Err(LinkError::Ended) => {
                 client.socket().hung_up().await;
@@ -138,12 +139,12 @@ async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut F
             }
             Err(error) => return error.blame(Side::Client),
         };
-        let close = match channel.note(Side::Client, &frame) {
-            Ok(Some(close)) if matches!(frame, Frame::Close(_)) => return close,
+        let close = match channel.note_passing(Side::Client, &passing) {
+            Ok(Some(close)) if matches!(passing.frame, Frame::Close(_)) => return close,
             Ok(close) => close,
             Err(violation) => return violation,
         };
-        match unless_hung_up(client.socket(), guest.send(frame)).await {
+        match unless_hung_up(client.socket(), guest.pass(passing)).await {
             None => return vanished,
             // What the guest sent before tells why, and the other direction reads that.
             Some(Err(error)) => debug!(%error, "the guest takes no more"),
@@ -162,7 +163,7 @@ async fn to_guest(channel: &OpenChannel, client: &mut FrameReader, guest: &mut F
 pub async fn serve_tcp<M: Machine>(guest: &Guest<M>, channel: &OpenChannel, socket: Fd, request: Request) -> Close {
     conclude(guest, channel, async {
         let mut link = open_tcp(guest, channel, &socket, &request).await?;
-        Ok(relay_socket(guest, channel, &mut link, socket, |_| {}).await)
+        Ok(relay_socket(guest, channel, &mut link, socket, None).await)
     })
     .await
 }
@@ -214,21 +215,24 @@ fn accepted(channel: &OpenChannel, opened: Result<Opened, OpenError>) -> Result<
     channel.note(Side::Guest, &first)?.map_or(Ok(link), Err)
 }
 
-/// `watch` sees all that the guest sends.
+/// It sees all that the guest sends.
+pub type Watch<'a> = &'a (dyn Fn(&[u8]) + Sync);
 pub async fn relay_socket<M: Machine>(
     guest: &Guest<M>,
     channel: &OpenChannel,
     link: &mut Link,
     socket: Fd,
-    watch: impl Fn(&[u8]),
+    watch: Option<Watch<'_>>,
 ) -> Close {
-    let observe = |from, frame: &Frame| {
-        if let Frame::Output(_, data) = frame {
+    let observe = |from, passing: &Passing| {
+        if let (Frame::Output(_, data), Some(watch)) = (&passing.frame, watch) {
             watch(data);
         }
-        if channel.note(from, frame).is_ok() && matches!(frame, Frame::Message(Message::OutputEnd(_))) {
+        if channel.note_passing(from, passing).is_ok() && matches!(passing.frame, Frame::Message(Message::OutputEnd(_)))
+        {
             close_cleanly(&socket);
         }
     };
-    guest.explain(relay(socket.clone(), link, End::Client, observe).await).await
+    let data = if watch.is_some() { Data::Copied } else { Data::Spliced };
+    guest.explain(relay(socket.clone(), link, End::Client, data, observe).await).await
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use berth_model::{Close, Refusal, Side};
 use berth_protocol::Frame;
+use berth_runtime::splice::Passing;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::error;
@@ -156,6 +157,15 @@ impl OpenChannel {
             Frame::Input(_) | Frame::Output(..) => self.shared.0.rules.lock().note_frame(self.id, from, frame),
             _ => self.shared.update(|rules| rules.note_frame(self.id, from, frame)),
         }
+    }
+
+    /// As [`OpenChannel::note`], with the data that nobody sees.
+    pub fn note_passing(&self, from: Side, passing: &Passing) -> Result<Option<Close>, Close> {
+        let close = self.note(from, &passing.frame)?;
+        if let Some(tail) = &passing.tail {
+            self.shared.0.rules.lock().count_bytes(self.id, from, tail.len());
+        }
+        Ok(close)
     }
 
     /// Returns the reason that stands, which is the first.

@@ -115,6 +115,12 @@ impl Channel {
         Ok(())
     }
 
+    /// Counts more data of the frame that was last noted from that side.
+    pub fn count(&mut self, from: Side, bytes: usize) {
+        let total = if from == Side::Client { &mut self.bytes_in } else { &mut self.bytes_out };
+        *total += bytes as u64;
+    }
+
     pub fn refuse(&mut self, refusal: &Refusal, by: Side) {
         self.close(Close::new(CloseReason::Refused, by).because(refusal));
     }

@@ -73,6 +73,11 @@ impl Frame {
 
     /// The header and the payload, apart so that data need not be copied.
     pub fn encode(self) -> Result<([u8; HEADER_LEN], Bytes), FrameError> {
+        self.encode_start(0)
+    }
+
+    /// As [`Frame::encode`], for a frame whose payload goes on for `more` bytes.
+    pub fn encode_start(self, more: usize) -> Result<([u8; HEADER_LEN], Bytes), FrameError> {
         let (kind, payload) = match self {
             Self::Open(body) => (OPEN, [&OLDEST_VERSION.to_le_bytes()[..], &body].concat().into()),
             Self::Close(close) => (CLOSE, to_postcard(&(close.reason, close.by, close.detail))),
@@ -81,8 +86,9 @@ impl Frame {
             Self::Output(Stream::Stdout, data) => (STDOUT, data),
             Self::Output(Stream::Stderr, data) => (STDERR, data),
         };
-        check(kind, payload.len())?;
-        let [low, middle, high, ..] = payload.len().to_le_bytes();
+        let len = payload.len() + more;
+        check(kind, len)?;
+        let [low, middle, high, ..] = len.to_le_bytes();
         Ok(([kind, low, middle, high], payload))
     }
 
@@ -101,10 +107,18 @@ impl Frame {
         if Self::missing(buffer)? > 0 {
             return Ok(None);
         }
-        let kind = buffer.get_u8();
-        let len = buffer.get_uint_le(3) as usize;
-        let mut payload = buffer.split_to(len).freeze();
-        Ok(Some(match kind {
+        let len = (&buffer[1..]).get_uint_le(3) as usize;
+        Self::decode_start(buffer.split_to(HEADER_LEN + len).freeze()).map(Some)
+    }
+
+    pub fn starts_with_data(buffer: &[u8]) -> bool {
+        matches!(buffer, [INPUT | STDOUT | STDERR, ..])
+    }
+
+    /// The frame with this header, which [`Frame::missing`] has checked, and as much of its payload as follows that.
+    pub fn decode_start(mut bytes: Bytes) -> Result<Self, FrameError> {
+        let mut payload = bytes.split_off(HEADER_LEN);
+        Ok(match bytes[0] {
             OPEN => match payload.try_get_u16_le().map_err(|_| FrameError::Malformed)? {
                 OLDEST_VERSION => Self::Open(payload),
                 other => return Err(FrameError::Version(other)),
@@ -117,7 +131,7 @@ impl Frame {
             INPUT => Self::Input(payload),
             STDOUT => Self::Output(Stream::Stdout, payload),
             _ => Self::Output(Stream::Stderr, payload),
-        }))
+        })
     }
 
     /// The body of an `Open` frame between keeper and agent.

@@ -48,6 +48,29 @@ impl Fd {
         Ok(count)
     }
 
+    /// Repeats `write` until it does not block.
+    pub(crate) fn poll_write_with(
+        &self,
+        context: &mut Context<'_>,
+        write: impl Fn(&OwnedFd) -> nix::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        // Trying first spares a new descriptor a turn of the event loop.
+        match write(self.0.get_ref()) {
+            Err(nix::Error::EAGAIN) => {}
+            result => return Poll::Ready(Ok(result?)),
+        }
+        loop {
+            let mut guard = ready!(self.0.poll_write_ready(context))?;
+            let hung_up = guard.ready().is_write_closed();
+            match guard.try_io(|fd| Ok(write(fd.get_ref())?)) {
+                Ok(result) => return Poll::Ready(result),
+                // A full terminal whose other side is closed reports both, for ever.
+                Err(_) if hung_up => return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+                Err(_) => {}
+            }
+        }
+    }
+
     /// Closes the write side of a socket.
     pub fn shut_write(&self) -> io::Result<()> {
         Ok(shutdown(self.0.as_raw_fd(), Shutdown::Write)?)
@@ -117,21 +140,7 @@ impl AsyncWrite for Fd {
         context: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // Trying first spares a new descriptor a turn of the event loop.
-        match nix::sys::uio::writev(self.as_fd(), data) {
-            Err(nix::Error::EAGAIN) => {}
-            result => return Poll::Ready(Ok(result?)),
-        }
-        loop {
-            let mut guard = ready!(self.0.poll_write_ready(context))?;
-            let hung_up = guard.ready().is_write_closed();
-            match guard.try_io(|fd| Ok(nix::sys::uio::writev(fd, data)?)) {
-                Ok(result) => return Poll::Ready(result),
-                // A full terminal whose other side is closed reports both, for ever.
-                Err(_) if hung_up => return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-                Err(_) => {}
-            }
-        }
+        self.poll_write_with(context, |fd| nix::sys::uio::writev(fd, data))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -11,5 +11,6 @@ pub mod link;
 pub mod outbox;
 pub mod pidfd;
 pub mod relay;
+pub mod splice;
 pub mod supervisor;
 pub mod udp;

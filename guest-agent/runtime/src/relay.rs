@@ -12,6 +12,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 
 use crate::fd::Fd;
 use crate::link::{FrameReader, FrameWriter, Link};
+use crate::splice::{Passing, Tail, WORTH_A_PIPE};
 
 const SMALLEST_READ: usize = 2 << 10;
 
@@ -35,11 +36,48 @@ impl Chunks {
 
     pub fn read_now(&mut self, source: &Fd) -> io::Result<Vec<u8>> {
         let mut chunk = Vec::with_capacity(self.size);
-        let count = source.read_now(&mut chunk)?;
-        // Frame and header together fill whole vsock packets.
-        self.size = (count * 4).clamp(SMALLEST_READ, MAX_DATA - HEADER_LEN);
+        self.follow(source.read_now(&mut chunk)?);
         Ok(chunk)
     }
+
+    /// Frame and header together fill whole vsock packets.
+    fn follow(&mut self, count: usize) {
+        self.size = (count * 4).clamp(SMALLEST_READ, MAX_DATA - HEADER_LEN);
+    }
+
+    /// `None` unless the stream is a bulk one, and its next bytes are there and can be spliced.
+    fn splice_now(&mut self, source: &Fd) -> io::Result<Option<Tail>> {
+        let tail = if self.size >= WORTH_A_PIPE * 4 { Tail::new() } else { None };
+        let Some(mut tail) = tail else { return Ok(None) };
+        match tail.fill(source, self.size) {
+            // Only a read can tell an end or a pause from TCP's urgent mark, and gets past that.
+            Ok(0) => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            count => self.follow(count?),
+        }
+        Ok(Some(tail))
+    }
+
+    async fn next_frame(&mut self, source: &Fd, end: End, data: Data) -> io::Result<Passing> {
+        let next = |_: &_| {
+            if data == Data::Spliced
+                && let Some(tail) = self.splice_now(source)?
+            {
+                return Ok(Passing { frame: end.data_frame(Bytes::new()), tail: Some(tail) });
+            }
+            Ok(end.frame(self.read_now(source)?.into()).into())
+        };
+        source.when(Interest::READABLE, next).await
+    }
+}
+
+/// How a relay moves the data of a bulk stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Data {
+    /// The observer sees all of it.
+    Copied,
+    /// It pays between TCP and Unix sockets.
+    Spliced,
 }
 
 /// Which end of the channel the plain socket is at.
@@ -119,12 +157,12 @@ pub async fn unless_hung_up<T>(socket: &Fd, work: impl Future<Output = T>) -> Op
 
 /// Relays until both directions have ended or one side aborts, and returns the reason.
 /// `observe` sees every frame with the side that it came from.
-pub async fn relay(socket: Fd, link: &mut Link, end: End, observe: impl Fn(Side, &Frame)) -> Close {
+pub async fn relay(socket: Fd, link: &mut Link, end: End, data: Data, observe: impl Fn(Side, &Passing)) -> Close {
     let (near, far) = end.sides();
     let first_to_end = parking_lot::Mutex::new(None);
     let outcome = {
-        let mut outward = pin!(outward(&socket, &mut link.writer, end, &observe));
-        let mut inward = pin!(inward(socket.clone(), &mut link.reader, end, &observe));
+        let mut outward = pin!(outward(&socket, &mut link.writer, end, data, &observe));
+        let mut inward = pin!(inward(socket.clone(), &mut link.reader, end, data, &observe));
         let ended = |side| _ = first_to_end.lock().get_or_insert(side);
         tokio::select! {
             biased;
@@ -182,16 +220,17 @@ async fn outward(
     socket: &Fd,
     writer: &mut FrameWriter,
     end: End,
-    observe: impl Fn(Side, &Frame),
+    data: Data,
+    observe: impl Fn(Side, &Passing),
 ) -> Result<(), Option<Close>> {
     let near = end.sides().0;
     let mut chunks = Chunks::default();
     loop {
-        let chunk = chunks.read(socket).await.map_err(|error| Close::new(CloseReason::Reset, near).because(error))?;
-        let last = chunk.is_empty();
-        let frame = end.frame(chunk.into());
-        observe(near, &frame);
-        let mut send = pin!(writer.send(frame));
+        let passing = chunks.next_frame(socket, end, data).await;
+        let passing = passing.map_err(|error| Close::new(CloseReason::Reset, near).because(error))?;
+        let last = matches!(passing.frame, Frame::Message(_));
+        observe(near, &passing);
+        let mut send = pin!(writer.pass(passing));
         let sent = match unless_hung_up(socket, &mut send).await {
             Some(sent) => sent,
             // Two clean ends hang a socket up too, and then its last bytes are still due.
@@ -223,16 +262,24 @@ async fn inward(
     mut socket: Fd,
     reader: &mut FrameReader,
     end: End,
-    observe: impl Fn(Side, &Frame),
+    data: Data,
+    observe: impl Fn(Side, &Passing),
 ) -> Result<(), Broken> {
     let (near, far) = end.sides();
     let reset = |error: io::Error| Broken::Socket(Close::new(CloseReason::Reset, near).because(error));
     loop {
-        let frame = reader.next().await.map_err(|error| Broken::Channel(error.blame(far)))?;
-        observe(far, &frame);
-        match end.data(frame).map_err(Broken::Channel)? {
-            Some(data) => socket.write_all(&data).await.map_err(reset)?,
+        let passing = match data {
+            Data::Copied => reader.next().await.map(Passing::from),
+            Data::Spliced => reader.next_passing().await,
+        };
+        let passing = passing.map_err(|error| Broken::Channel(error.blame(far)))?;
+        observe(far, &passing);
+        match end.data(passing.frame).map_err(Broken::Channel)? {
+            Some(bytes) => socket.write_all(&bytes).await.map_err(reset)?,
             None => return socket.shut_write().map_err(reset),
+        }
+        if let Some(mut tail) = passing.tail {
+            std::future::poll_fn(|context| tail.poll_drain(context, &socket)).await.map_err(reset)?;
         }
     }
 }

@@ -166,7 +166,7 @@ impl<M: Machine> Inner<M> {
         let socket = connect(&self.router.route(destination, address)).await.map_err(refused)?;
         let mut link = relay::open_tcp(guest, channel, &socket, &Request::Egress { dial, to }).await?;
         if self.secrets.list().is_empty() {
-            return Ok(relay::relay_socket(guest, channel, &mut link, socket, |_| {}).await);
+            return Ok(relay::relay_socket(guest, channel, &mut link, socket, None).await);
         }
         let interception =
             Interception { guest, secrets: &self.secrets, channel, to, names: self.router.names_of(destination) };

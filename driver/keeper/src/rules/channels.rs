@@ -188,6 +188,12 @@ impl Channels {
         })
     }
 
+    pub fn count(&mut self, id: ChannelId, from: Side, bytes: usize) {
+        if let Some(entry) = self.open.get_mut(&id) {
+            entry.channel.count(from, bytes);
+        }
+    }
+
     /// Returns the reason that stands, which is the first; `None` if the channel was closed already.
     pub fn close(&mut self, id: ChannelId, close: Close) -> Option<Close> {
         let mut entry = self.open.remove(&id)?;

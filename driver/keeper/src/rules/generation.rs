@@ -424,6 +424,11 @@ impl Generation {
         Ok(close)
     }
 
+    /// Counts more data of the frame that was last noted from that side.
+    pub fn count_bytes(&mut self, channel: ChannelId, from: Side, bytes: usize) {
+        self.channels.count(channel, from, bytes);
+    }
+
     /// Returns the reason that stands, which is the first.
     pub fn close_channel(&mut self, channel: ChannelId, close: Close) -> Close {
         let Some(close) = self.channels.close(channel, close.clone()) else {

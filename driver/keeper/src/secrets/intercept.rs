@@ -71,7 +71,7 @@ impl<M: Machine> Interception<'_, M> {
         let Greeting::Tls { name, speaks_http } = greeting else { return self.relay_plain(link, server).await };
         match self.name_to_pose_as(name, speaks_http) {
             Some(name) => self.relay_through_helper(link, server, name).await,
-            None => Ok(relay_socket(self.guest, self.channel, link, server, |_| {}).await),
+            None => Ok(relay_socket(self.guest, self.channel, link, server, None).await),
         }
     }
 
@@ -133,7 +133,7 @@ impl<M: Machine> Interception<'_, M> {
                 reporter.withheld(&secret, "its placeholder was sent without TLS");
             }
         };
-        Ok(relay_socket(self.guest, self.channel, link, server, watch).await)
+        Ok(relay_socket(self.guest, self.channel, link, server, Some(&watch)).await)
     }
 
     async fn relay_through_helper(&self, link: &mut Link, server: Fd, name: String) -> Result<Close> {
@@ -145,7 +145,7 @@ impl<M: Machine> Interception<'_, M> {
         let reporter = self.reporter(Some(&name));
         berth_secrets::send(&mut job.writer, &Target { name, port: self.to.port() }).await?;
         let mut serving = Serving { link: job.reader.socket().clone(), reports: tokio::spawn(reporter.listen(job)) };
-        let close = relay_socket(self.guest, self.channel, link, Fd::new(near)?, |_| {}).await;
+        let close = relay_socket(self.guest, self.channel, link, Fd::new(near)?, None).await;
         // The helper may still have something for the server.
         if close.reason == CloseReason::Finished {
             (&mut serving.reports).await.map_err(io::Error::other)?;

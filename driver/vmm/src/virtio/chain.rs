@@ -113,6 +113,10 @@ impl<'m> Spans<'m> {
         Ok(spans)
     }
 
+    pub fn with_capacity(slices: usize) -> Self {
+        Self { slices: SmallVec::with_capacity(slices), len: 0 }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -138,11 +142,15 @@ impl<'m> Spans<'m> {
     }
 
     pub fn append(&mut self, other: Self) {
-        other.slices.into_iter().for_each(|slice| self.push(slice));
+        self.slices.extend_from_slice(&other.slices);
+        self.len += other.len;
     }
 
     /// Splits off the first `count` bytes, or all if there are fewer.
     pub fn take(&mut self, count: usize) -> Self {
+        if count >= self.len {
+            return std::mem::take(self);
+        }
         let (mut front, mut whole) = (Self::default(), 0);
         while front.len < count
             && let Some(slice) = self.slices.get_mut(whole)
@@ -158,7 +166,9 @@ impl<'m> Spans<'m> {
                 }
             }
         }
-        self.slices.drain(..whole);
+        if whole > 0 {
+            self.slices.drain(..whole);
+        }
         self.len -= front.len;
         front
     }

@@ -32,6 +32,8 @@ const MAX_RESETS: usize = 16 << 10;
 /// Packets handled in each direction before the sockets and the keeper are heard again.
 const BATCH: usize = 128;
 const MAX_PAYLOAD: usize = 64 << 10;
+/// A little less than Linux has room for in each of its buffers.
+const LINUX_PAYLOAD: usize = 3584;
 
 /// What a snapshot keeps. No connection survives one.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -260,7 +262,10 @@ impl Vsock {
             headers.push(connection.emit(op, 0));
         } else if let Some((bytes, packets)) = connection.allowance() {
             // One read fills many buffers.
-            let (mut room, mut sizes) = (Spans::default(), Vec::new());
+            let expected = connection.appetite() / LINUX_PAYLOAD + 1;
+            let (mut room, mut sizes) = (Spans::with_capacity(expected), Vec::with_capacity(expected));
+            buffers.reserve(expected);
+            headers.reserve(expected);
             while let Some(buffer) = buffers.get_mut(sizes.len()) {
                 let payload = buffer.payload.take(MAX_PAYLOAD.min(bytes - room.len()));
                 sizes.push(payload.len());
