@@ -43,6 +43,7 @@ export class Answer {
       this.#hasEnded = true;
       this.#wake();
     });
+    this.#ownSocket()?.unref();
   }
 
   /** The body. Leaving the loop closes the connection. */

@@ -9,10 +9,11 @@ export async function* sandboxEvents(
   signal: AbortSignal | undefined,
 ): AsyncGenerator<SandboxEvent, void> {
   const retry = sandbox.retry(signal);
+  const { silence } = sandbox.transport;
   const position = new Position();
   while (true) {
     try {
-      const answer = await sandbox.open("GET", "/events", { query: { follow }, signal });
+      const answer = await sandbox.open("GET", "/events", { query: { follow }, signal, silence });
       let isCatchingUp = true;
       for await (const event of readEvents<SandboxEvent>(sandbox, answer, retry)) {
         isCatchingUp &&= position.hasPassed(event);

@@ -1,11 +1,13 @@
 /** What the server tells. A newer server may add fields. Moments are strings in RFC 3339. */
 
+import type { Mount } from "./options.js";
+
 export type SandboxState = "starting" | "running" | "unresponsive" | "paused" | "stopping" | "stopped" | "crashed";
 
 export interface ServerInfo {
   version: string;
   /** The engine that a sandbox would get. */
-  engine: "kvm" | "emulated" | null;
+  engine: "kvm" | "emulated";
 }
 
 export interface SandboxInfo {
@@ -24,6 +26,9 @@ export interface SandboxInfo {
   memoryBytes: number;
   diskBytes: number;
   ports: PublishedPort[];
+  mounts: Mount[];
+  network: NetworkPolicy;
+  secrets: SecretUse[];
   labels: Record<string, string>;
   /** It is `stopped`, and will go on from its saved memory. */
   suspended: boolean;
@@ -37,12 +42,28 @@ export interface PublishedPort {
   /** Such as `"127.0.0.1:40312"`. */
   host: string;
   guest: number;
+  transport: "tcp" | "udp";
+}
+
+export interface NetworkPolicy {
+  /** Whether every public address can be reached. */
+  public: boolean;
+  allow: string[];
+  deny: string[];
+}
+
+export interface SecretUse {
+  name: string;
+  hosts: string[];
+  /** What the guest has in place of the value. */
+  placeholder: string;
 }
 
 export interface ProcessInfo {
   id: string;
   pid: number | null;
   command: string[];
+  generation: number;
   state: "running" | "exited" | "lost";
   /** The command's own code, and so null after a signal. */
   exitCode: number | null;
@@ -59,6 +80,9 @@ export interface ChannelInfo {
   kind: string;
   process: string | null;
   target: string | null;
+  parent: string | null;
+  name: string | null;
+  rule: string | null;
   generation: number;
   state: "opening" | "open" | "half_closed" | "closed";
   reason: string | null;
@@ -78,7 +102,6 @@ export interface GuestUsage {
   diskUsedBytes: number;
   cpuMicros: number;
   tasks: number;
-  outputKeptBytes: number;
 }
 
 export interface Stats {
@@ -125,15 +148,16 @@ export interface SnapshotInfo {
 
 export interface ImageInfo {
   name: string;
-  digest: string;
+  id: string;
   sizeBytes: number;
+  storedAt: string;
 }
 
 export interface PullProgress {
   stage: string;
-  layer: string | null;
+  layer: string;
   done: number;
-  total: number | null;
+  total: number;
 }
 
 export interface VolumeInfo {

@@ -21,7 +21,8 @@ export interface Mount {
 /** A value that stays on the host. The guest's variable `name` is a placeholder that works towards `hosts`. */
 export interface Secret {
   name: string;
-  hosts: string[];
+  /** An update may leave them out, to change only the value. */
+  hosts?: string[];
   /** By default the value of the server's variable `name`. */
   value?: string;
 }
@@ -49,7 +50,8 @@ export interface ChangeableOptions extends CallOptions {
 }
 
 export interface UpdateOptions extends ChangeableOptions {
-  unpublish?: string[];
+  /** Ports of the guest, such as `8000` or `"53/udp"`. */
+  unpublish?: (number | string)[];
   removeLabels?: string[];
   removeSecrets?: string[];
 }

@@ -59,7 +59,7 @@ export interface ChannelsOptions extends CallOptions {
 }
 
 export interface EventsOptions extends CallOptions {
-  /** Goes on with new events. */
+  /** Goes on with new events until the sandbox stops. */
   follow?: boolean;
 }
 

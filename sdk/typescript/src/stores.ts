@@ -33,9 +33,10 @@ export class Images {
   async pull(image: string, options: PullOptions = {}): Promise<ImageInfo> {
     checkOptions(options, ["onProgress", "signal"]);
     const { onProgress, signal } = options;
+    const { silence } = this.#api.transport;
     const retry = this.#api.retry(signal);
     return retry.until(async () => {
-      const answer = await this.#api.open("POST", "/pull", { json: { image }, signal });
+      const answer = await this.#api.open("POST", "/pull", { json: { image }, signal, silence });
       for await (const event of readEvents<PullEvent>(this.#api, answer, retry)) {
         if (event.event === "pulled") {
           return event.image;
