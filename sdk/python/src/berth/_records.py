@@ -21,7 +21,7 @@ class Record:
 
 class ServerInfo(Record):
     version: str
-    engine: str | None = None
+    engine: str
 
 
 class SandboxInfo(Record):
@@ -40,6 +40,8 @@ class SandboxInfo(Record):
     disk_bytes: int
     labels: dict[str, str]
     ports: list[dict[str, Any]]
+    mounts: list[dict[str, Any]]
+    network: dict[str, Any]
     secrets: list[dict[str, Any]]
     ttl_seconds: float | None = None
     idle_seconds: float | None = None
@@ -53,6 +55,7 @@ class ProcessInfo(Record):
     id: str
     pid: int | None = None
     command: list[str]
+    generation: int
     state: Literal["running", "exited", "lost"]
     exit_code: int | None = None
     signal: int | None = None
@@ -68,15 +71,21 @@ class Stats(Record):
     running_processes: int
     host_disk_bytes: int
     boot_millis: int
+    from_template: bool
 
 
 class ChannelInfo(Record):
     id: str
     kind: str
     process: str | None = None
+    target: str | None = None
+    parent: str | None = None
+    name: str | None = None
+    rule: str | None = None
     generation: int
     state: str
     reason: str | None = None
+    detail: str | None = None
     closed_by: str | None = None
     bytes_in: int
     bytes_out: int
@@ -97,8 +106,8 @@ class FileEntry(Record):
     type: Literal["file", "folder", "link", "other"]
     size: int
     mode: int
-    owner: int
-    group: int
+    owner: str
+    group: str
     modified_at: str
     link_target: str | None = None
 
@@ -121,21 +130,22 @@ class SnapshotInfo(Record):
 
 class ImageInfo(Record):
     name: str
-    digest: str
+    id: str
     size_bytes: int
+    stored_at: str
 
 
 class PullProgress(Record):
     stage: str
-    layer: str | None = None
-    done: int | None = None
-    total: int | None = None
+    layer: str
+    done: int
+    total: int
 
 
 class VolumeInfo(Record):
     name: str
-    created_at: str
+    created_at: str | None = None
     size_bytes: int
     host_bytes: int
     used_by: list[str]
-    held_by: str | None = None
+    held_by: list[str]

@@ -36,10 +36,10 @@ class AsyncProcess:
     async def info(self) -> ProcessInfo:
         return ProcessInfo(await self._caller.get(self._path))
 
-    async def output(self, stdout: int | None = 0, stderr: int | None = 0, follow: bool = True) -> AsyncIterator[Chunk]:
+    async def output(self, stdout: int | None = 0, stderr: int = 0, follow: bool = True) -> AsyncIterator[Chunk]:
         """Its output from these offsets until it exits, or without `follow` up to now.
 
-        An offset of None means the oldest byte that is kept.
+        With `stdout=None`, both streams begin at the oldest byte that is kept.
         """
         reader = AsyncOutputReader(self._caller, self._path, stdout, stderr, follow)
         async for stream, offset, data in reader.pieces():

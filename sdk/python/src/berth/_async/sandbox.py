@@ -86,7 +86,10 @@ class AsyncSandbox:
     async def _make(
         cls, server: AsyncCaller, maker: AsyncCaller, path: str, body: dict[str, Any], lease: float | None
     ) -> AsyncSandbox:
-        """The sandbox is born with a lease, so it goes away if this script dies before it has the answer."""
+        """The sandbox is born with a lease, so it goes away if this script dies before it has the answer.
+
+        That lease counts from the end of the boot, and so needs no renewal.
+        """
         seconds = lease_seconds(server.pool.endpoint, lease)
         sandbox = cls(server, await maker.change("POST", path, {**body, "lease": seconds}), seconds)
         await sandbox._caller.call(Request("DELETE", "/lease"))
@@ -216,5 +219,5 @@ class AsyncSandbox:
         return [ChannelInfo(fields) for fields in await self._caller.get(f"/channels{query(all=all)}")]
 
     def events(self, follow: bool = False) -> AsyncIterator[Event]:
-        """What has happened to it, and with `follow` also what happens next."""
+        """What has happened to it, and with `follow` also what happens until it stops."""
         return read_events(self._caller, follow)

@@ -8,6 +8,7 @@ from typing import Callable
 
 from .._errors import BerthError, Cut
 from .._options import Size, given
+from .._patience import SILENCE
 from .._records import ImageInfo, PullProgress, SnapshotInfo, VolumeInfo
 from .._seam_async import notify, sleep
 from .._wire import JSON_TYPE, Request, escape, query, to_json
@@ -24,7 +25,7 @@ class AsyncImages:
 
     async def pull(self, image: str, *, on_progress: Callable[[PullProgress], object] | None = None) -> ImageInfo:
         """After a cut it pulls again, so progress can go back."""
-        request = Request("POST", "/images/pull", JSON_TYPE, to_json({"image": image}))
+        request = Request("POST", "/images/pull", JSON_TYPE, to_json({"image": image}), SILENCE)
         patience = self._caller.patience()
         with closing(AsyncLines(self._caller, request)) as lines:
             while True:

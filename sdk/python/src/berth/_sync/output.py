@@ -22,14 +22,14 @@ _STREAMS: dict[int, StreamName] = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 class OutputReader:
-    """Follows one process from the given offsets, where None means the oldest byte that is kept."""
+    """Follows one process from the given offsets, or if `stdout` is None from the oldest bytes that are kept."""
 
-    def __init__(self, caller: Caller, path: str, stdout: int | None, stderr: int | None, follow: bool) -> None:
+    def __init__(self, caller: Caller, path: str, stdout: int | None, stderr: int, follow: bool) -> None:
         self.status: ExitStatus | None = None
         self.on_event: Callable[[], None] | None = None
         self._caller = caller
         self._path = path
-        self._wanted = {"stdout": stdout, "stderr": stderr}
+        self._wanted = {"stdout": stdout, "stderr": None if stdout is None else stderr}
         self._offsets: dict[StreamName, int] = {}
         self._follow = follow
         self._start: Request | None = None

@@ -37,10 +37,10 @@ class Process:
     def info(self) -> ProcessInfo:
         return ProcessInfo(self._caller.get(self._path))
 
-    def output(self, stdout: int | None = 0, stderr: int | None = 0, follow: bool = True) -> Iterator[Chunk]:
+    def output(self, stdout: int | None = 0, stderr: int = 0, follow: bool = True) -> Iterator[Chunk]:
         """Its output from these offsets until it exits, or without `follow` up to now.
 
-        An offset of None means the oldest byte that is kept.
+        With `stdout=None`, both streams begin at the oldest byte that is kept.
         """
         reader = OutputReader(self._caller, self._path, stdout, stderr, follow)
         for stream, offset, data in reader.pieces():

@@ -85,7 +85,10 @@ class Sandbox:
 
     @classmethod
     def _make(cls, server: Caller, maker: Caller, path: str, body: dict[str, Any], lease: float | None) -> Sandbox:
-        """The sandbox is born with a lease, so it goes away if this script dies before it has the answer."""
+        """The sandbox is born with a lease, so it goes away if this script dies before it has the answer.
+
+        That lease counts from the end of the boot, and so needs no renewal.
+        """
         seconds = lease_seconds(server.pool.endpoint, lease)
         sandbox = cls(server, maker.change("POST", path, {**body, "lease": seconds}), seconds)
         sandbox._caller.call(Request("DELETE", "/lease"))
@@ -213,5 +216,5 @@ class Sandbox:
         return [ChannelInfo(fields) for fields in self._caller.get(f"/channels{query(all=all)}")]
 
     def events(self, follow: bool = False) -> Iterator[Event]:
-        """What has happened to it, and with `follow` also what happens next."""
+        """What has happened to it, and with `follow` also what happens until it stops."""
         return read_events(self._caller, follow)

@@ -9,6 +9,7 @@ from typing import Callable
 
 from .._errors import BerthError, Cut
 from .._options import Size, given
+from .._patience import SILENCE
 from .._records import ImageInfo, PullProgress, SnapshotInfo, VolumeInfo
 from .._seam_sync import notify, sleep
 from .._wire import JSON_TYPE, Request, escape, query, to_json
@@ -25,7 +26,7 @@ class Images:
 
     def pull(self, image: str, *, on_progress: Callable[[PullProgress], object] | None = None) -> ImageInfo:
         """After a cut it pulls again, so progress can go back."""
-        request = Request("POST", "/images/pull", JSON_TYPE, to_json({"image": image}))
+        request = Request("POST", "/images/pull", JSON_TYPE, to_json({"image": image}), SILENCE)
         patience = self._caller.patience()
         with closing(Lines(self._caller, request)) as lines:
             while True:
