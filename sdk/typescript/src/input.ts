@@ -1,13 +1,17 @@
 /** Sends a process's input, each byte once, over as many connections as it takes. */
 
-import type { Api } from "./api.js";
+import type { Api, Call } from "./api.js";
 import { batchesOf, isData, type Source, toBytes } from "./data.js";
 import { hasCode, messageOf } from "./errors.js";
 import { debug } from "./log.js";
+import { Cut } from "./retry.js";
 import { now } from "./time.js";
 
 const REQUEST_BYTES = 4 * 1024 * 1024;
 const NOTHING = new Uint8Array();
+
+/** For each process, how many requests were cut and so may still reach the guest. */
+const strays = new WeakMap<Api, number>();
 
 interface InputAnswer {
   offset: number;
@@ -26,10 +30,11 @@ export async function feedInput(process: Api, source: Source, signal: AbortSigna
 }
 
 export function endInput(process: Api, signal: AbortSignal | undefined): Promise<void> {
-  return whileInputIsTaken(process.repeat("POST", "/input", { query: { end: true }, body: NOTHING, signal }));
+  const call = { query: { end: true }, body: NOTHING, signal };
+  return whileInputIsTaken(process.retry(signal).until(() => post(process, call)));
 }
 
-async function whileInputIsTaken(sending: Promise<void>): Promise<void> {
+async function whileInputIsTaken(sending: Promise<unknown>): Promise<void> {
   try {
     await sending;
   } catch (error) {
@@ -60,7 +65,7 @@ async function sendBytes(process: Api, bytes: Uint8Array, start: number, signal?
     const sentAt = now();
     let reached: number;
     try {
-      reached = (await process.once<InputAnswer>("POST", "/input", { query: { offset }, body, signal })).offset;
+      reached = await post(process, { query: { offset }, body, signal });
     } catch (error) {
       await retry.after(error);
       reached = await retry.until(() => askOffset(process, signal));
@@ -73,7 +78,25 @@ async function sendBytes(process: Api, bytes: Uint8Array, start: number, signal?
   }
 }
 
-async function askOffset(process: Api, signal: AbortSignal | undefined): Promise<number> {
-  const call = { body: NOTHING, signal, silence: process.transport.silence };
-  return (await process.once<InputAnswer>("POST", "/input", call)).offset;
+function askOffset(process: Api, signal: AbortSignal | undefined): Promise<number> {
+  return post(process, { body: NOTHING, signal, silence: process.transport.silence });
+}
+
+/**
+ * One request, which gives the offset after it. The request that reaches the guest last takes over, and that can be
+ * one that was cut earlier. So each cut excuses one `input_busy`; any other means that there is a second writer.
+ */
+async function post(process: Api, call: Call): Promise<number> {
+  try {
+    return (await process.once<InputAnswer>("POST", "/input", call)).offset;
+  } catch (error) {
+    const count = strays.get(process) ?? 0;
+    if (error instanceof Cut) {
+      strays.set(process, count + 1);
+    } else if (count > 0 && hasCode(error, "input_busy")) {
+      strays.set(process, count - 1);
+      throw new Cut("a request that was cut earlier has taken over the input");
+    }
+    throw error;
+  }
 }

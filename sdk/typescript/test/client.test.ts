@@ -31,6 +31,24 @@ describe("connections", () => {
     }
   });
 
+  test("input goes on if its own cut request takes over, and fails if another writer does", async (t) => {
+    const answers = [0, "cut", 0, "busy", 1, 3, 3, "busy"];
+    const { sandbox } = await startMock(t, (_, response) => {
+      const answer = answers.shift();
+      if (answer === "cut") {
+        response.destroy();
+      } else if (answer === "busy") {
+        response.writeHead(409, { "content-type": "application/json" }).end('{"code": "input_busy", "cause": "busy"}');
+      } else {
+        response.end(JSON.stringify({ offset: answer }));
+      }
+    });
+    const cat = sandbox.process("cat");
+    await cat.write("abc");
+    await assert.rejects(cat.write("d"), { code: "input_busy" });
+    assert.deepEqual(answers, []);
+  });
+
   test("a silent server is left", async (t) => {
     const answers = [Buffer.concat([attached(0), frame(1, "a")]), Buffer.concat([attached(1), frame(1, "b"), EXITED])];
     const { sandbox } = await startMock(t, (_, response) => response.write(answers.shift()), { silence: 1 });
