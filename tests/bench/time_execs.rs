@@ -1,15 +1,17 @@
-//! Prints the seconds that each of COUNT execs of `true` takes through the library: `time-execs SANDBOX COUNT`.
+//! Prints the seconds that each of COUNT execs takes through the library, with its output collected:
+//! `time-execs SANDBOX COUNT COMMAND...`.
 
-use anyhow::{Context, ensure};
+use anyhow::{bail, ensure};
 use berth::{Berth, Exec};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let argument = |index| std::env::args().nth(index).context("usage: time-execs SANDBOX COUNT");
-    let sandbox = Berth::from_env()?.open(&argument(1)?.parse()?)?;
-    for _ in 0..argument(2)?.parse()? {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, name, count, command @ ..] = &arguments[..] else { bail!("usage: time-execs SANDBOX COUNT COMMAND...") };
+    let sandbox = Berth::from_env()?.open(&name.parse()?)?;
+    for _ in 0..count.parse()? {
         let began = std::time::Instant::now();
-        ensure!(sandbox.spawn(Exec::new(["/bin/true"])).await?.wait().await?.success());
+        ensure!(sandbox.spawn(Exec::new(command.to_vec())).await?.output().await?.status.success());
         println!("{}", began.elapsed().as_secs_f64());
     }
     Ok(())

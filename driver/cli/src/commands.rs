@@ -19,7 +19,7 @@ pub async fn run(client: &Client, command: Command, mut tree: clap::Command) -> 
     match command {
         Command::Run(arguments) => return run::run(client, arguments).await,
         Command::Create(arguments) => run::create(client, arguments).await?,
-        Command::Exec(arguments) => return run::exec(client, arguments).await,
+        Command::Exec(arguments) => return run::exec(client, run::Waking, arguments).await,
         Command::Attach { interactive, from, process } => {
             let view = View::Follow { from: from.unwrap_or(Position::Natural), input: interactive };
             return attach::control(client, &process, view, interactive).await;

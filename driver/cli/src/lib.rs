@@ -15,6 +15,7 @@ mod options;
 mod output;
 mod overview;
 mod program;
+mod quick;
 mod report;
 mod run;
 mod shape;
@@ -30,4 +31,5 @@ mod volumes;
 
 pub use output::{FAILED, notice, say};
 pub use program::{Invocation, OwnCommand, parse, with_client};
+pub use quick::QuickExec;
 pub use shape::Shape;

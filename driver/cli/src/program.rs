@@ -35,21 +35,26 @@ pub struct OwnCommand {
 
 impl OwnCommand {
     pub fn run(self, host: Arc<dyn Host>) -> ExitCode {
-        // A panic's own status, 101, would pass for that of the sandbox's command.
-        std::panic::set_hook(Box::new(|panic| {
-            terminal::restore();
-            notice(panic);
-            std::process::exit(FAILED.into())
-        }));
-        with_client(host, async |client| {
-            show_warnings()?;
-            let client =
-                client.with_settings(Settings { program: std::env::current_exe()?, ..client.settings().clone() });
-            commands::run(&client, self.command, self.tree)
-                .await
-                .map_err(|error| with_hint(with_expiry(&client, error)))
-        })
+        let client = || Ok(Client::new(Settings { program: std::env::current_exe()?, ..Settings::load()? }, host));
+        run_command(client, async |client| commands::run(client, self.command, self.tree).await)
     }
+}
+
+pub(crate) fn run_command(
+    client: impl FnOnce() -> Result<Client>,
+    work: impl AsyncFnOnce(&Client) -> Result<u8>,
+) -> ExitCode {
+    // A panic's own status, 101, would pass for that of the sandbox's command.
+    std::panic::set_hook(Box::new(|panic| {
+        terminal::restore();
+        notice(panic);
+        std::process::exit(FAILED.into())
+    }));
+    run_to_end(async || {
+        show_warnings()?;
+        let client = client()?;
+        work(&client).await.map_err(|error| with_hint(with_expiry(&client, error)))
+    })
 }
 
 fn with_hint(error: anyhow::Error) -> anyhow::Error {
@@ -124,10 +129,13 @@ fn explain(mut error: clap::Error, command: &str) -> ExitCode {
 
 /// Runs `work` with the user's settings, and turns its result into the exit status.
 pub fn with_client(host: Arc<dyn Host>, work: impl AsyncFnOnce(Client) -> Result<u8>) -> ExitCode {
+    run_to_end(async || work(Client::new(Settings::load()?, host)).await)
+}
+
+fn run_to_end(work: impl AsyncFnOnce() -> Result<u8>) -> ExitCode {
     let run = || {
-        let client = Client::new(Settings::load()?, host);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let status = runtime.block_on(work(client));
+        let status = runtime.block_on(work());
         match status.as_ref().err().and_then(anyhow::Error::downcast_ref::<Interrupted>) {
             Some(interrupted) => {
                 runtime.shutdown_timeout(TIDY_TIMEOUT);

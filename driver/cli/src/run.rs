@@ -91,7 +91,44 @@ async fn tell_of_deadline(client: &Client, name: &Name, earlier: Option<String>)
     Ok(())
 }
 
-pub async fn exec(client: &Client, ExecArgs { id, replace, attachment, context, words }: ExecArgs) -> Result<u8> {
+/// How `exec` gets at its sandbox. Waking one takes most of berth, so a program that never does is much smaller.
+pub trait Reach {
+    async fn reach<T>(
+        &self,
+        client: &Client,
+        name: &Name,
+        work: impl AsyncFn(&Sandbox) -> berth_client::Result<T>,
+    ) -> berth_client::Result<(Sandbox, T)>;
+}
+
+pub struct Waking;
+pub struct Running;
+
+impl Reach for Waking {
+    async fn reach<T>(
+        &self,
+        client: &Client,
+        name: &Name,
+        work: impl AsyncFn(&Sandbox) -> berth_client::Result<T>,
+    ) -> berth_client::Result<(Sandbox, T)> {
+        client.awake(name, work).await
+    }
+}
+
+impl Reach for Running {
+    async fn reach<T>(
+        &self,
+        client: &Client,
+        name: &Name,
+        work: impl AsyncFn(&Sandbox) -> berth_client::Result<T>,
+    ) -> berth_client::Result<(Sandbox, T)> {
+        let sandbox = client.open(name)?;
+        work(&sandbox).await.map(|done| (sandbox, done))
+    }
+}
+
+pub async fn exec(client: &Client, way: impl Reach, arguments: ExecArgs) -> Result<u8> {
+    let ExecArgs { id, replace, attachment, context, words } = arguments;
     let (name, argv) = split_command(&words);
     if argv.is_empty() {
         bail!("there is no command to run; give one after the sandbox's name");
@@ -105,15 +142,15 @@ pub async fn exec(client: &Client, ExecArgs { id, replace, attachment, context, 
     };
     let exec = Exec { id, spec, on_disconnect: attachment.on_disconnect.unwrap_or(OnDisconnect::Keep) };
     if let Some(id) = exec.id.as_ref().filter(|_| replace) {
-        client.awake(&name, async |sandbox| sandbox.retire(id).await).await?;
+        way.reach(client, &name, async |sandbox| sandbox.retire(id).await).await?;
     }
     if attachment.detach {
-        say(client.awake(&name, async |sandbox| detach(sandbox, exec.clone()).await).await?.1)?;
+        say(way.reach(client, &name, async |sandbox| detach(sandbox, exec.clone()).await).await?.1)?;
         return Ok(0);
     }
     // From before the process exists, so that no signal falls between its start and our hearing of it.
     let signals = Signals::catch(&name)?;
-    let (sandbox, process) = client.awake(&name, async |sandbox| sandbox.spawn(exec.clone()).await).await?;
+    let (sandbox, process) = way.reach(client, &name, async |sandbox| sandbox.spawn(exec.clone()).await).await?;
     let role = Role::Controls { signals: &signals, input: attachment.interactive };
     Ok(attach::follow(&sandbox, process, role).await?.unwrap_or(0))
 }
