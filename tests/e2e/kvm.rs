@@ -139,6 +139,16 @@ fn a_template_has_the_shell_read_and_learns_a_working_set_that_may_be_damaged() 
 }
 
 #[test]
+fn the_kernel_has_its_mitigations_and_a_heap_at_a_random_address() {
+    let home = Home::new();
+    let script = "echo 1 >/proc/sys/kernel/kptr_restrict; grep -q Vulnerable /sys/devices/system/cpu/vulnerabilities/spectre_v1 ||
+        grep -m 1 -v '^0xffffffff' /proc/vmallocinfo | cut -d - -f 1";
+    let heap = || home.berth("run --cold builtin sh -c").arg(script).run().ok();
+    let first = heap();
+    assert!(first.starts_with("0xffff") && first != heap(), "{first}");
+}
+
+#[test]
 fn sandboxes_with_different_shares_start_from_one_template() {
     let home = Home::new();
     home.shell("mkdir a b; echo first >a/f; echo second >b/f; berth run -m 128M -v a:/a builtin cat /a/f").ok();

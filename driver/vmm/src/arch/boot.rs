@@ -15,6 +15,7 @@ use crate::error::{During, Error};
 
 const E820_RAM: u32 = 1;
 const UNKNOWN_LOADER: u8 = 0xff;
+const KASLR_FLAG: u8 = 2;
 
 /// Two unused descriptors, then flat 64-bit code and data.
 const DESCRIPTORS: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
@@ -51,6 +52,8 @@ pub fn load(
     parameters.hdr.boot_flag = 0xaa55;
     parameters.hdr.header = u32::from_le_bytes(*b"HdrS");
     parameters.hdr.type_of_loader = UNKNOWN_LOADER;
+    // The kernel then gives its heaps random addresses.
+    parameters.hdr.loadflags = KASLR_FLAG;
     parameters.hdr.cmd_line_ptr = COMMAND_LINE as u32;
     parameters.hdr.cmdline_size = options.len() as u32;
     parameters.hdr.ramdisk_image = initramfs_at as u32;
