@@ -11,6 +11,7 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use tracing::{debug, info};
 
 use super::bus::{self, Bus};
+use super::devices::{Devices, Disks};
 use super::memory::Ram;
 use super::mmio::Transport;
 use super::snapshot::{SnapshotFiles, State};
@@ -23,10 +24,6 @@ use crate::confine::{self, Profile};
 use crate::control::{self, Command, Counters, Reply, Wires};
 use crate::error::{During, Error, SnapshotError};
 use crate::process::end;
-use crate::virtio::Device;
-use crate::virtio::balloon::Balloon;
-use crate::virtio::block::Block;
-use crate::virtio::fs::Fs;
 use crate::virtio::vsock::Vsock;
 
 struct Machine {
@@ -72,28 +69,10 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     let mut bus = Bus::new(&vm, ram.guest.clone(), registers, wires.console)?;
     let mut vsock = Vsock::new(config.agent_port, wires.agent).during("make the vsock device")?;
     let control = Arc::new(wires.control);
-    let mut reading = Worker::new(control.clone());
-    // Each disk that is written has a thread of its own, since the host may keep a writer waiting.
-    let mut writing = vec![Worker::new(control.clone())];
-    // Snapshots rely on this order, so a new device goes after the balloon.
-    plug(&vm, &mut bus, &mut reading, Block::joined(config.image).during("open the image")?)?;
-    plug(&vm, &mut bus, &mut writing[0], Block::new(config.disk, false).during("open a disk")?)?;
-    let vsock_transport = bus.attach(&vm, vsock.identity())?;
-    plug(&vm, &mut bus, &mut reading, Balloon)?;
-    // On a thread of its own, since the file server may keep it waiting.
-    let mut shares_worker = None;
-    if let Some(socket) = file_server {
-        let device = Fs::new(socket).during("make the device for shares")?;
-        plug(&vm, &mut bus, shares_worker.insert(Worker::new(control.clone())), device)?;
-    }
-    let mut volume_transports = Vec::new();
-    for volume in config.volumes {
-        let worker = if volume.read_only { &mut reading } else { writing.push_mut(Worker::new(control.clone())) };
-        let transport =
-            plug(&vm, &mut bus, worker, Block::new(volume.file, volume.read_only).during("open a volume")?)?;
-        transport.set_visible(!config.is_for_template);
-        volume_transports.push(transport);
-    }
+    let disks = Disks { image: config.image, own: config.disk, volumes: config.volumes };
+    let Devices { vsock_transport, volume_transports, storage, shares } =
+        Devices::plug(&vm, &mut bus, &vsock, disks, file_server, &control)?;
+    volume_transports.iter().for_each(|transport| transport.set_visible(!config.is_for_template));
     vsock.wake_on(&*control, false).during("watch the control socket")?;
     vsock.wake_on(vsock_transport.kick_fd(), true).during("watch a queue")?;
 
@@ -114,9 +93,9 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
     confine::apply(Profile::Vmm)?;
 
     let bus = Arc::new(bus);
-    let workers = writing.into_iter().chain([reading]).map(|worker| start_worker("storage", worker, control.clone()));
+    let workers = storage.into_iter().map(|worker| start_worker("storage", worker, control.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
-    if let Some(worker) = shares_worker {
+    if let Some(worker) = shares {
         start_worker("shares", worker, control.clone())?;
     }
     let vcpus = Vcpus::start(fds, &bus, &control)?;
@@ -136,18 +115,6 @@ pub fn run(mut config: Config, wires: Wires, file_server: Option<UnixStream>) ->
         paused: false,
     }
     .serve()
-}
-
-/// Gives a device the next place on the bus, and has the worker serve it.
-fn plug(
-    vm: &Arc<VmFd>,
-    bus: &mut Bus,
-    worker: &mut Worker,
-    device: impl Device + 'static,
-) -> Result<Arc<Transport>, Error> {
-    let transport = bus.attach(vm, device.identity())?;
-    worker.add(transport.clone(), Box::new(device));
-    Ok(transport)
 }
 
 fn restore(

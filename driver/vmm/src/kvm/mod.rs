@@ -4,6 +4,7 @@
 //! so a slow one delays no channel and no other disk.
 
 mod bus;
+mod devices;
 mod interrupt;
 pub mod machine;
 mod memory;
