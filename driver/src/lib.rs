@@ -58,7 +58,7 @@ pub use berth_client::{ChangeKind, FileChange, Input, Output, Remote, TaskInfo, 
 pub use berth_image as image;
 pub use berth_model::{
     Account, ChannelState, Engine, ExitStatus, Fixtures, GuestFile, LogLevel, Offsets, OnDisconnect, OnExpire,
-    Position, ProcessEvent, ProcessId, ProcessState, Side, Stream, View, WindowSize,
+    Position, ProcessEvent, ProcessId, ProcessState, Side, Stream, WindowSize,
 };
 pub use builder::SandboxBuilder;
 pub use error::{Error, Result};
@@ -70,7 +70,7 @@ pub use released::engine::EngineChoice;
 pub use released::name::Name;
 pub use released::network::{Network, Port, Rule};
 pub use released::options::{Options, Volume};
-pub use released::process::{Exec, ProcessSpec};
+pub use released::process::{Exec, ProcessSpec, View};
 pub use released::refusal::Refusal;
 pub use released::settings::Settings;
 pub use released::state::State;

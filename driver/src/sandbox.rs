@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use berth_client::{TaskInfo, Times};
-use berth_model::{ProcessId, View};
+use berth_model::ProcessId;
 use tokio::net::UnixStream;
 
 use crate::error::Result;
@@ -14,7 +14,7 @@ use crate::process::Process;
 use crate::released::channel::Close;
 use crate::released::name::Name;
 use crate::released::network::Port;
-use crate::released::process::Exec;
+use crate::released::process::{Exec, View};
 
 /// It never reaches a later generation, or another sandbox of the same name: those give
 /// [`Refusal::Stale`](crate::Refusal::Stale).
@@ -59,7 +59,7 @@ impl Sandbox {
 
     /// Opens a channel to a process. It works after the VM has ended too, for what outlasts that.
     pub async fn attach(&self, id: &ProcessId, view: View) -> Result<Process> {
-        Ok(Process(self.inner.attach(id, view).await?))
+        Ok(Process(self.inner.attach(id, view.into()).await?))
     }
 
     /// Signals a process's group, and returns once the guest has done so.

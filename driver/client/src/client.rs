@@ -32,6 +32,8 @@ const ASKED_AT_ONCE: usize = 128;
 pub struct Client {
     settings: Arc<Settings>,
     host: Arc<dyn Host>,
+    /// The lease of each sandbox that it makes.
+    pub(crate) new_lease: Option<Duration>,
 }
 
 /// When to ask an image's source.
@@ -48,8 +50,7 @@ pub enum Pull {
 pub struct Creation {
     /// Stands for the request. A sandbox of that name and origin is the result of an earlier try, and is returned.
     pub origin: Option<String>,
-    /// See [`Client::lease`]. It counts from the end of the boot.
-    pub lease: Option<Duration>,
+
     /// The shares' paths have been checked, so a link that has come into one since must not be followed.
     pub refuses_links: bool,
 }
@@ -86,7 +87,12 @@ fn is_overdue(folder: &SandboxFolder, spec: &Spec) -> Result<bool> {
 
 impl Client {
     pub fn new(settings: Settings, host: Arc<dyn Host>) -> Self {
-        Self { settings: Arc::new(settings), host }
+        Self { settings: Arc::new(settings), host, new_lease: None }
+    }
+
+    /// Each sandbox that the result creates, forks or restores has this lease, counted from the end of its boot.
+    pub fn leasing(&self, term: Option<Duration>) -> Self {
+        Self { new_lease: term, ..self.clone() }
     }
 
     pub fn with_settings(&self, settings: Settings) -> Self {
@@ -216,8 +222,8 @@ impl Client {
             if let Some(origin) = &creation.origin {
                 folder.note_origin(origin)?;
             }
-            if creation.lease.is_some() {
-                folder.set_lease(creation.lease)?;
+            if self.new_lease.is_some() {
+                folder.set_lease(self.new_lease)?;
             }
             folder.write_spec(&spec)?;
             self.create_missing_volumes(&spec).await?;

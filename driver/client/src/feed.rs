@@ -75,6 +75,9 @@ impl Sandbox {
     ) -> Result<u64> {
         self.require_of_guest(Capability::Feeding).await?;
         let mut process = self.attach(id, View::Input).await?;
+        if end && process.has_terminal() {
+            return Err(Error::invalid(format!("process {id} has a terminal, whose input has no end; send it Ctrl-D")));
+        }
         let given = process.input_offset();
         let Some(to_skip) = given.checked_sub(offset.unwrap_or(given)) else {
             return Err(self.beyond_input(id, given).await?);

@@ -207,7 +207,7 @@ impl FileStream {
             match self.helper.next().await.map_err(not_resumable)? {
                 ProcessEvent::Output(Stream::Stdout, bytes) => return Ok(Some(bytes)),
                 ProcessEvent::Output(Stream::Stderr, text) if self.complaint.len() < MAX_COMPLAINT => {
-                    self.complaint.extend(text)
+                    self.complaint.extend(text.into_iter().take(MAX_COMPLAINT))
                 }
                 ProcessEvent::Exited(status) => {
                     return verdict(status, &self.complaint)

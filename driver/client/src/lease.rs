@@ -30,17 +30,17 @@ impl Client {
             return Ok(());
         }
         let tell = async {
-            sandbox.ready().await?;
-            sandbox.require(Capability::Lease)?;
+            // One that has only just begun may not have made its offer yet.
+            if sandbox.require(Capability::Lease).is_err() {
+                sandbox.require_of_guest(Capability::Lease).await?;
+            }
             sandbox.ask(Call::Lease(term)).await
         };
         match tell.await {
             Err(error) if error.code() == Code::Outdated => sandbox.folder.set_lease(None).and(Err(error)),
-            // That keeper has ended, or is about to.
-            Err(error)
-                if matches!(error.code(), Code::NotRunning | Code::Stopping | Code::Disconnected | Code::Stale) =>
-            {
-                Ok(())
+            // That keeper has ended, and may have removed the sandbox.
+            Err(error) if matches!(error.code(), Code::NotRunning | Code::Disconnected | Code::Stale) => {
+                self.open(name).map(drop)
             }
             told => told,
         }

@@ -223,6 +223,9 @@ impl Client {
         fs::rename(folder.restored_disk(), folder.disk()).map_err(at(folder.disk()))?;
         copy_sparse(&saved.ledger(), &folder.ledger())?;
         copy_authority_key(&saved.authority_key(), &folder.authority_key())?;
+        if self.new_lease.is_some() {
+            folder.set_lease(self.new_lease)?;
+        }
         folder.write_spec(spec)?;
         self.recover_volumes(folder, spec).await
     }

@@ -165,7 +165,7 @@ impl<M: Machine> Server<M> {
             Call::Process(id) => {
                 reply(client, shared.read(|rules| rules.ledger().get(&id).map(ProcessInfo::from))).await
             }
-            Call::Lease(term) => reply(client, expiry::set_lease(shared, term)).await,
+            Call::Lease(term) => reply(client, expiry::set_lease(shared, term)?).await,
             Call::Stop(grace) => reply(client, self.stop(grace).await?).await,
             Call::Sabotage { task, in_guest, panic } => {
                 reply(client, self.sabotage(task, in_guest, panic).await?).await

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use berth_model::{Expiry, text};
+use berth_model::{Expiry, Refusal, text};
 use nix::time::ClockId;
 
 use crate::rules::Generation;
@@ -21,8 +21,8 @@ pub fn set(shared: &Shared, expiry: Expiry, restarts_ttl: bool) {
     shared.update(|rules| rules.set_expiry(expiry, restarts_ttl, now()));
 }
 
-pub fn set_lease(shared: &Shared, term: Option<Duration>) {
-    shared.update(|rules| rules.set_lease(term, now()));
+pub fn set_lease(shared: &Shared, term: Option<Duration>) -> Result<(), Refusal> {
+    shared.update(|rules| rules.set_lease(term, now()))
 }
 
 pub async fn run(shared: Shared) -> std::convert::Infallible {

@@ -1,8 +1,8 @@
-//! A command to run.
+//! A command to run, and what to see of it.
 
 use std::time::Duration;
 
-use berth_model::{OnDisconnect, ProcessId, WindowSize};
+use berth_model::{OnDisconnect, Position, ProcessId, WindowSize};
 use serde::{Deserialize, Serialize};
 
 /// What to run. Whatever is unset comes from the sandbox.
@@ -62,5 +62,29 @@ impl From<ProcessSpec> for berth_model::ProcessSpec {
 impl From<Exec> for berth_client::Exec {
     fn from(exec: Exec) -> Self {
         Self { id: exec.id, spec: exec.spec.into(), on_disconnect: exec.on_disconnect }
+    }
+}
+
+/// What a client wants of a process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum View {
+    /// Output until the exit, and the right to write input if `input`.
+    Follow { from: Position, input: bool },
+    /// The output kept so far.
+    Kept,
+    /// The exit alone.
+    Exit,
+    /// Nothing but the answer.
+    Nothing,
+}
+
+impl From<View> for berth_model::View {
+    fn from(view: View) -> Self {
+        match view {
+            View::Follow { from, input } => Self::Follow { from, input },
+            View::Kept => Self::Kept,
+            View::Exit => Self::Exit,
+            View::Nothing => Self::Nothing,
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Joins a plain socket to a framed byte-stream channel, with each direction ending by itself.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::pin;
 use std::task::Poll;
 
@@ -127,7 +127,7 @@ pub fn abort(socket: &impl AsFd) {
 }
 
 /// Undoes [`abort`].
-pub fn close_cleanly(socket: &Fd) {
+pub fn close_cleanly(socket: &impl AsFd) {
     set_reset_on_close(socket, false);
 }
 
@@ -201,8 +201,7 @@ pub async fn relay(socket: Fd, link: &mut Link, end: End, data: Data, observe: i
 }
 
 /// Gives a TCP peer a moment to take what was written, because a reset discards the rest.
-async fn settle(socket: &Fd) {
-    use std::os::fd::{AsFd, AsRawFd};
+pub async fn settle(socket: &impl AsFd) {
     nix::ioctl_read_bad!(unsent, libc::SIOCOUTQNSD, libc::c_int);
     // The kernel has no event for an emptied send queue.
     for pause in [1, 4, 15, 80, 400, 500] {

@@ -73,8 +73,8 @@ impl<W: Write> Reports<W> {
             };
             self.entry(&path, &metadata)?;
             if metadata.is_dir() && depth > 1 {
-                fs::read_dir(&path).with_context(|| path.display().to_string())?;
-                self.list(&path, depth - 1)?;
+                self.list(&path, depth - 1)
+                    .with_context(|| path.file_name().unwrap_or_default().display().to_string())?;
             }
         }
         Ok(())

@@ -29,8 +29,9 @@ fn act(path: &Path, action: FileAction, input: impl Read, reports: &mut Reports<
         FileAction::Stat => reports.stat(path)?,
         FileAction::List { depth } => reports.list(path, depth)?,
         FileAction::MakeFolder { mode } => {
+            let is_new = !path.is_dir();
             make_folder(path)?;
-            if let Some(mode) = mode {
+            if let Some(mode) = mode.filter(|_| is_new) {
                 fs::set_permissions(path, PermissionsExt::from_mode(mode))?;
             }
             reports.stat(path)?;

@@ -78,21 +78,33 @@ impl Watcher<'_> {
                 self.report(FileEvent::Created, &path);
             }
             if entry.file_type()?.is_dir() {
-                self.add_if_present(path)?;
+                self.add_if_open(path)?;
             }
         }
         Ok(())
     }
 
-    fn add_if_present(&mut self, folder: PathBuf) -> io::Result<()> {
+    /// It passes over one that has gone, or that this user may not read.
+    fn add_if_open(&mut self, folder: PathBuf) -> io::Result<()> {
         match self.add(folder) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(()),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied
+                ) =>
+            {
+                Ok(())
+            }
             added => added,
         }
     }
 
     fn note(&mut self, InotifyEvent { wd, mask, cookie, name }: InotifyEvent) -> io::Result<()> {
         if mask.contains(Flags::IN_Q_OVERFLOW) {
+            // New folders may be among what was lost.
+            let reported = self.due.len();
+            self.add(PathBuf::new())?;
+            self.due.truncate(reported);
             self.due.push(FileReport::Overflow);
         } else if mask.contains(Flags::IN_IGNORED) {
             self.folders.remove(&wd);
@@ -111,7 +123,7 @@ impl Watcher<'_> {
             self.report(*event, &path);
             match event {
                 _ if !self.recursive || !mask.contains(Flags::IN_ISDIR) => {}
-                FileEvent::Created => self.add_if_present(path)?,
+                FileEvent::Created => self.add_if_open(path)?,
                 FileEvent::Renamed => self.folders.retain(|_, folder| !folder.starts_with(&path)),
                 _ => {}
             }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_client::{Client, Code, Error, Name, Result, Shape};
 use parking_lot::Mutex;
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::command::Caps;
 
@@ -11,43 +12,68 @@ pub struct Admission {
     client: Client,
     caps: Caps,
     /// The sandboxes that have been admitted, and may not show in the home yet.
-    starting: Mutex<Vec<(Name, Shape)>>,
+    starting: Mutex<Vec<(Name, Share)>>,
+    /// Keeps a sandbox from growing between its admission and its boot.
+    shapes: RwLock<()>,
 }
 
 /// Holds room for a sandbox until that has started or failed to.
 pub struct Place<'a> {
     admission: &'a Admission,
     name: Name,
+    share: Share,
+    _shapes: Option<RwLockReadGuard<'a, ()>>,
 }
 
-/// Each sandbox, with its shape if it runs.
-pub type Census = BTreeMap<Name, Option<Shape>>;
+/// What a sandbox takes of the host.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Share {
+    pub cpus: f64,
+    pub memory: u64,
+}
+
+impl From<Shape> for Share {
+    fn from(shape: Shape) -> Self {
+        Self { cpus: shape.cpus.into(), memory: shape.memory_bytes }
+    }
+}
+
+impl Share {
+    fn widen(&mut self, other: Self) {
+        *self = Self { cpus: self.cpus.max(other.cpus), memory: self.memory.max(other.memory) };
+    }
+}
+
+/// Each sandbox. One that does not run takes nothing.
+pub type Census = BTreeMap<Name, Share>;
 
 pub fn census(client: &Client) -> Result<Census> {
     let mut census = Census::new();
     for name in client.names()? {
         let folder = client.home().sandbox(&name);
         match folder.spec().and_then(|spec| Ok(folder.keeper_pid()?.map(|_| spec.options.shape()))) {
-            Ok(shape) => census.insert(name, shape),
+            Ok(shape) => census.insert(name, shape.map(Share::from).unwrap_or_default()),
             Err(Error::NoSuchSandbox(_)) => continue,
-            Err(error) if matches!(error.code(), Code::Damaged | Code::NewerFormat) => census.insert(name, None),
+            Err(error) if matches!(error.code(), Code::Damaged | Code::NewerFormat) => {
+                census.insert(name, Share::default())
+            }
             Err(error) => return Err(error),
         };
     }
     Ok(census)
 }
 
-pub fn cpus(census: &Census) -> f64 {
-    census.values().flatten().map(|shape| f64::from(shape.cpus)).sum::<f64>().abs()
-}
-
-pub fn memory(census: &Census) -> u64 {
-    census.values().flatten().fold(0, |sum, shape| shape.memory_bytes.saturating_add(sum))
+pub fn total(census: &Census) -> Share {
+    let add = |sum: Share, share: &Share| Share {
+        cpus: sum.cpus + share.cpus,
+        memory: sum.memory.saturating_add(share.memory),
+    };
+    census.values().fold(Share::default(), add)
 }
 
 impl Admission {
     pub fn new(client: Client, caps: Caps) -> Self {
-        Self { client, caps, starting: Mutex::default() }
+        Self { client, caps, starting: Mutex::default(), shapes: RwLock::default() }
     }
 
     /// For a sandbox that is about to be made or started.
@@ -55,22 +81,37 @@ impl Admission {
         let mut starting = self.starting.lock();
         if self.caps != Caps::default() {
             let mut census = census(&self.client)?;
-            census.extend(starting.iter().map(|(name, shape)| (name.clone(), Some(*shape))));
-            match census.insert(name.clone(), Some(shape)) {
-                None => self.check_count(&census).and(self.check_sums(&census))?,
-                Some(None) => self.check_sums(&census)?,
-                Some(Some(_)) => {}
+            starting.iter().for_each(|(name, share)| census.entry(name.clone()).or_default().widen(*share));
+            let before = census.get(name).copied();
+            census.entry(name.clone()).or_default().widen(shape.into());
+            if before.is_none() {
+                self.check_count(&census)?;
+            }
+            if before != census.get(name).copied() {
+                self.check_sums(total(&census))?;
             }
         }
-        starting.push((name.clone(), shape));
-        Ok(Place { admission: self, name: name.clone() })
+        starting.push((name.clone(), shape.into()));
+        Ok(Place { admission: self, name: name.clone(), share: shape.into(), _shapes: None })
     }
 
     /// For one that is there.
-    pub fn admit_again(&self, name: &Name) -> Result<Place<'_>> {
+    pub async fn admit_again(&self, name: &Name) -> Result<Place<'_>> {
+        let shapes = self.fix_shapes().await;
         let folder = self.client.home().sandbox(name);
         let spec = if folder.is_suspended() { folder.spec()? } else { folder.spec()?.at_next_boot() };
-        self.admit(name, spec.options.shape())
+        let mut place = self.admit(name, spec.options.shape())?;
+        place._shapes = Some(shapes);
+        Ok(place)
+    }
+
+    pub async fn fix_shapes(&self) -> RwLockReadGuard<'_, ()> {
+        self.shapes.read().await
+    }
+
+    /// To be held while a sandbox's shape changes.
+    pub async fn free_shapes(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        if self.caps == Caps::default() { None } else { Some(self.shapes.write().await) }
     }
 
     fn check_count(&self, census: &Census) -> Result {
@@ -80,12 +121,12 @@ impl Admission {
         }
     }
 
-    fn check_sums(&self, census: &Census) -> Result {
+    fn check_sums(&self, total: Share) -> Result {
         let remedy = "stop a sandbox, or ask for less";
-        if let Some(most) = self.caps.max_cpus.filter(|most| cpus(census) > f64::from(*most) + 1e-6) {
+        if let Some(most) = self.caps.max_cpus.filter(|most| total.cpus > f64::from(*most) + 1e-6) {
             return Err(past(format!("{most} CPUs; {remedy}")));
         }
-        if let Some(most) = self.caps.max_memory.filter(|most| memory(census) > *most) {
+        if let Some(most) = self.caps.max_memory.filter(|most| total.memory > *most) {
             return Err(past(format!("{} MiB of memory; {remedy}", most >> 20)));
         }
         Ok(())
@@ -99,7 +140,7 @@ fn past(cap: String) -> Error {
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut starting = self.admission.starting.lock();
-        if let Some(index) = starting.iter().position(|(name, _)| *name == self.name) {
+        if let Some(index) = starting.iter().position(|(name, share)| *name == self.name && *share == self.share) {
             starting.swap_remove(index);
         }
     }

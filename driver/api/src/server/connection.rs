@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::Router;
-use berth_runtime::relay::abort;
+
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,21 +16,24 @@ use super::access::Caller;
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {
-    /// Makes its closing a reset, if it has such a thing.
-    fn abort(&self) {}
+    fn tcp(&self) -> Option<&TcpStream>;
 }
 
-impl Socket for UnixStream {}
+impl Socket for UnixStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
+}
 
 impl Socket for TcpStream {
-    fn abort(&self) {
-        abort(self);
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self)
     }
 }
 
 impl Socket for tokio_rustls::server::TlsStream<TcpStream> {
-    fn abort(&self) {
-        abort(self.get_ref().0);
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self.get_ref().0)
     }
 }
 

@@ -8,6 +8,9 @@ use berth_client::{Code, Error};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+/// A message may quote what a caller or a guest has sent.
+const MAX_MESSAGE: usize = 8 << 10;
+
 pub type Answer<T> = Result<T, Failure>;
 
 #[derive(Debug)]
@@ -83,9 +86,14 @@ fn usual_remedy(code: Code) -> &'static str {
 impl From<&Error> for ErrorBody {
     /// berth's messages are a cause, a semicolon and a remedy. A reason that they quote may have one too.
     fn from(error: &Error) -> Self {
-        let (code, text) = (error.code(), error.to_string());
-        let is_outside_brackets = |at: &usize| text[..*at].matches('(').count() <= text[..*at].matches(')').count();
-        let (cause, remedy) = match text.match_indices("; ").map(|(at, _)| at).find(is_outside_brackets) {
+        let code = error.code();
+        let text: String = error.to_string().chars().take(MAX_MESSAGE).collect();
+        let mut depth = 0;
+        let ends_cause = |(at, letter): &(usize, char)| {
+            depth += i32::from(*letter == '(') - i32::from(*letter == ')');
+            depth <= 0 && text[*at..].starts_with("; ")
+        };
+        let (cause, remedy) = match text.char_indices().find(ends_cause).map(|(at, _)| at) {
             Some(at) => (&text[..at], &text[at + 2..]),
             None => (&text[..], usual_remedy(code)),
         };

@@ -77,6 +77,17 @@ impl<T: FromStr<Err: Display>> FromRequestParts<Api> for Segment<T> {
     }
 }
 
+/// The sandbox's name in the path, whatever has that.
+pub struct SandboxName(pub Name);
+
+impl FromRequestParts<Api> for SandboxName {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Answer<Self> {
+        Ok(Self(segment(parts, |name| name == "sandbox").await?))
+    }
+}
+
 /// The sandbox in the path, which is there, is the one that the caller means, and is open to that caller.
 pub struct Target {
     pub api: Api,
@@ -98,7 +109,7 @@ impl FromRequestParts<Api> for Target {
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Answer<Self> {
         let caller = Caller::from_request_parts(parts, api).await?;
-        let name: Name = segment(parts, |name| name == "sandbox").await?;
+        let SandboxName(name) = SandboxName::from_request_parts(parts, api).await?;
         let sandbox = api.client.open(&name).map_err(|error| with_expiry(api, error))?;
         if parts.headers.get(SANDBOX_ID).is_some_and(|id| id != sandbox.id()) {
             let why = format!("that sandbox has been removed, and another has the name {name} now");
@@ -141,7 +152,7 @@ impl Target {
             let (api, sandbox) = (self.api.clone(), self.sandbox.clone());
             let wake = async move || {
                 let is_suspended = api.client.home().sandbox(sandbox.name()).is_suspended();
-                let _place = is_suspended.then(|| api.admission.admit_again(sandbox.name())).transpose()?;
+                let _place = if is_suspended { Some(api.admission.admit_again(sandbox.name()).await?) } else { None };
                 api.client.wake_after(&sandbox, error).await?;
                 api.client.open(sandbox.name())
             };

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use berth_client::receipts::{Progress, Receipt};
@@ -77,14 +77,17 @@ fn hash(parts: &[&[u8]]) -> String {
     hex::encode(digest(&SHA256, &parts.join(&0)))
 }
 
+pub fn key_digest(headers: &HeaderMap) -> Option<String> {
+    headers.get(KEY).filter(|key| !key.is_empty()).map(|key| hash(&[key.as_bytes()]))
+}
+
 /// Serves a change to its end, even if its caller leaves.
 pub async fn once(State(api): State<Api>, request: Request, next: Next) -> Answer<Response> {
     let (parts, body) = request.into_parts();
     let body = whole_body(body).await?;
-    let key = parts.headers.get(KEY).map(|key| key.as_bytes()).filter(|key| !key.is_empty());
-    let line = format!("{} {}", parts.method, parts.uri);
-    let digest = hash(&[key.unwrap_or_default(), line.as_bytes(), &body]);
-    let receipt_name = key.map(|key| hash(&[key]));
+    let receipt_name = key_digest(&parts.headers);
+    let line = format!("{} {} {receipt_name:?}", parts.method, parts.uri);
+    let digest = hash(&[line.as_bytes(), &body]);
     let receipts = api.client.home().receipts();
     let serve = async move || {
         let mut attempt = Attempt { request: digest, was_begun: false, receipt: None };

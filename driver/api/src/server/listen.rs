@@ -128,6 +128,7 @@ impl Remote {
             _ => bail!("{address} is not on loopback; give --tls-cert and --tls-key, or accept the risk with --no-tls"),
         };
         let listener = accept::listen_tcp(address).with_context(|| format!("cannot listen on {address}"))?;
+        listener.set_nonblocking(true)?;
         Ok(Self { listener: TcpListener::from_std(listener)?, key, tls })
     }
 

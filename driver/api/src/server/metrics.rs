@@ -26,12 +26,12 @@ impl Metrics {
             let state = info.map_or("unreadable".into(), |info| info.state.to_string());
             states.get_or_create(&vec![("state", state)]).inc();
         }
-        let census = caps::census(client)?;
+        let total = caps::total(&caps::census(client)?);
         let mut registry = Registry::with_prefix("berth");
         registry.register("api_requests", "Requests that this server has answered", self.requests.clone());
         registry.register("sandboxes", "Sandboxes in the home", states);
-        registry.register("cpus", "CPUs of those that run", ConstGauge::new(caps::cpus(&census)));
-        registry.register("memory_bytes", "Memory of those that run", ConstGauge::new(caps::memory(&census)));
+        registry.register("cpus", "CPUs of those that run", ConstGauge::new(total.cpus));
+        registry.register("memory_bytes", "Memory of those that run", ConstGauge::new(total.memory));
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).map_err(std::io::Error::other)?;
         Ok(text)

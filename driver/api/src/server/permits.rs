@@ -75,15 +75,15 @@ impl Permits {
         Ok(())
     }
 
-    /// It blocks.
-    pub fn check_image(&self, client: &Client, source: &Source, pull: Pull) -> Result {
+    /// Returns how it may be pulled. It blocks.
+    pub fn check_image(&self, client: &Client, source: &Source, pull: Pull) -> Result<Pull> {
         match source {
-            Source::Builtin => Ok(()),
-            Source::Local { .. } | Source::Engine(_) if self.allow_image_files => Ok(()),
+            Source::Builtin => Ok(pull),
+            Source::Local { .. } | Source::Engine(_) if self.allow_image_files => Ok(pull),
             Source::Local { .. } | Source::Engine(_) => refuse("the host's image files", "--allow-image-files"),
-            Source::Named(_) if pull == Pull::Never || self.allow_private => Ok(()),
-            Source::Named(_) if pull == Pull::Missing && client.images().find(source)?.is_some() => Ok(()),
-            Source::Named(reference) => self.check_registry(&reference.registry),
+            Source::Named(_) if pull == Pull::Never || self.allow_private => Ok(pull),
+            Source::Named(_) if pull == Pull::Missing && client.images().find(source)?.is_some() => Ok(Pull::Never),
+            Source::Named(reference) => self.check_registry(&reference.registry).map(|()| pull),
         }
     }
 

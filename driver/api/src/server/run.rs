@@ -62,7 +62,9 @@ async fn sweep_leases(api: &Api) -> Infallible {
         let sweep = async move || {
             let lapsed = client.lapsed_leases()?;
             for name in lapsed.iter().filter(|name| suspects.contains(name)) {
-                client.prune_sandbox(name).await?;
+                if let Err(error) = client.prune_sandbox(name).await {
+                    warn!(%error, "cannot remove sandbox {name}, whose lease has lapsed");
+                }
             }
             Ok(lapsed)
         };

@@ -272,12 +272,17 @@ impl Generation {
     }
 
     /// Bytes have moved that no channel has carried.
-    pub fn set_lease(&mut self, term: Option<Duration>, now: Duration) {
-        self.timers.set_lease(term, now);
-    }
 
     pub fn note_use(&mut self) {
         self.timers.note_use();
+    }
+
+    pub fn set_lease(&mut self, term: Option<Duration>, now: Duration) -> Result<(), Refusal> {
+        if let Some(why) = self.expired.as_ref().filter(|_| self.config.auto_remove) {
+            return Err(Refusal::new(Code::NoSuchSandbox, format!("the sandbox is removing itself, because {why}")));
+        }
+        self.timers.set_lease(term, now);
+        Ok(())
     }
 
     pub fn look_at_time(&mut self, now: Duration) {

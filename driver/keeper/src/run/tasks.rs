@@ -232,7 +232,7 @@ impl<M: Machine> Tasks<M> {
         supervisor.watch("heartbeat", heartbeat::run(shared.clone(), agent.clone()));
         supervisor.watch("recorder", execs.recorder.clone().run());
         expiry::set(shared, spec.options.expiry, true);
-        expiry::set_lease(shared, folder.lease()?);
+        expiry::set_lease(shared, folder.lease()?)?;
         supervisor.watch("expiry", expiry::run(shared.clone()));
         shared.update(Generation::booted);
         let stop_signal = spec.options.stop_signal.unwrap_or(libc::SIGTERM as u8);

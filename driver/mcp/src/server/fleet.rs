@@ -27,13 +27,11 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// It covers all that a sandbox can reach.
+    /// It covers every option, but for the secrets' values and their random placeholders.
     fn digest(&self) -> String {
-        let Options { volumes, named_volumes, network, deny, proxy, secrets, ports, env, .. } = &self.options;
-        let secrets: Vec<_> = secrets.iter().map(|secret| (&secret.name, &secret.hosts)).collect();
-        let image = self.arguments.image.to_string();
-        let reach = serde_json::json!([image, volumes, named_volumes, network, deny, proxy, secrets, ports, env]);
-        Digest::of(reach.to_string().as_bytes()).hex()[..16].into()
+        let mut options = self.options.clone();
+        options.secrets.iter_mut().for_each(|secret| secret.placeholder.clear());
+        Digest::of(format!("{} {options:?}", self.arguments.image).as_bytes()).hex()[..16].into()
     }
 }
 
@@ -44,6 +42,8 @@ pub struct Fleet {
     passing_label: String,
     /// Makes creations take turns, so that none passes the limit.
     creating: tokio::sync::Mutex<()>,
+    /// Makes writes take turns, so that an edit loses no other.
+    pub writing: tokio::sync::Mutex<()>,
     /// By the sandbox's id, its generation and its port.
     forwards: Mutex<BTreeMap<(String, u64, u16), Forward>>,
 }
@@ -56,6 +56,7 @@ impl Fleet {
             passing_label: format!("run-{}", random::hex::<8>()),
             recipe,
             creating: Default::default(),
+            writing: Default::default(),
             forwards: Mutex::default(),
         }
     }
@@ -97,8 +98,8 @@ impl Fleet {
         let image = tokio::task::spawn_blocking(move || client.image_for(&for_image, &source, pull, &Silent));
         let image = image.await.map_err(std::io::Error::other)??;
         // One sandbox may write a share that another's path leads through.
-        let creation = Creation { origin: None, lease: (!keep).then_some(LEASE), refuses_links: true };
-        Ok((self.client.create_with(&image, options, &creation).await?, keep))
+        let creation = Creation { origin: None, refuses_links: true };
+        Ok((self.client.leasing((!keep).then_some(LEASE)).create_with(&image, options, &creation).await?, keep))
     }
 
     /// The address on the host's loopback that leads to that port, for as long as this server runs.

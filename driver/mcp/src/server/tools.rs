@@ -171,6 +171,7 @@ impl Tools {
     /// Writes a whole file, and makes its folders.
     #[tool]
     async fn write_file(&self, Parameters(write): Parameters<WriteFile>) -> CallToolResult {
+        let _turn = self.0.writing.lock().await;
         answer(async {
             Ok(describe(&self.files(&write.sandbox).await?.write(&write.path, None, write.content.as_bytes()).await?))
         })
@@ -180,6 +181,7 @@ impl Tools {
     /// Replaces some exact text in a file.
     #[tool]
     async fn edit_file(&self, Parameters(edit): Parameters<EditFile>) -> CallToolResult {
+        let _turn = self.0.writing.lock().await;
         answer(async { text_files::edit(&self.files(&edit.sandbox).await?, &edit).await }).await
     }
 

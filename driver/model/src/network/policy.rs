@@ -6,7 +6,7 @@ use berth_protocol::{HOST_ALIAS, HOST_ALIAS_ADDRESS};
 
 use super::allowed::{Network, PUBLIC_RULE, Verdict};
 use super::ranges;
-use super::rule::{Host, Rule, is_domain};
+use super::rule::{Host, Rule, looks_public};
 use crate::transport::Transport;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -89,14 +89,6 @@ impl Policy {
         let rule = self.denials(Transport::Tcp, port).find(concerns)?;
         Some(format!("{}, since the host cannot resolve the name", denial(rule)))
     }
-}
-
-/// A proxy would take the others for an address, for itself, or for one of its neighbours.
-fn looks_public(name: &str) -> bool {
-    let Some((_, top)) = name.rsplit_once('.') else { return false };
-    is_domain(name)
-        && top.starts_with(|first: char| first.is_ascii_alphabetic())
-        && !["localhost", "localdomain", "local", "internal"].contains(&top)
 }
 
 #[cfg(test)]

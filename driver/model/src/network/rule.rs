@@ -59,6 +59,14 @@ pub(super) fn is_domain(name: &str) -> bool {
     name.split('.').all(is_label) && !ends_in_number
 }
 
+/// A proxy would take the others for an address, for itself, or for one of its neighbours.
+pub(super) fn looks_public(name: &str) -> bool {
+    let Some((_, top)) = name.rsplit_once('.') else { return false };
+    is_domain(name)
+        && top.starts_with(|first: char| first.is_ascii_alphabetic())
+        && !["localhost", "localdomain", "local", "internal"].contains(&top)
+}
+
 impl FromStr for Rule {
     type Err = Error;
 
@@ -135,8 +143,10 @@ impl Rule {
     pub fn opens_private(&self, own: &[IpAddr]) -> bool {
         match &self.host {
             Host::Range(range) => !ranges::is_all_public(*range, own),
-            Host::Name(name) => name == berth_protocol::HOST_ALIAS,
-            Host::Below(_) | Host::Public => false,
+            // A proxy would resolve these among its neighbours.
+            Host::Name(name) => !looks_public(name),
+            Host::Below(suffix) => !looks_public(&format!("any{suffix}")),
+            Host::Public => false,
         }
     }
 

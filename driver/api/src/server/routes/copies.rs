@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_client::image::Reference;
-use berth_client::{Code, Error, Name, Options, Result, SnapshotInfo};
+use berth_client::{Client, Code, Error, Name, Options, Result, SnapshotInfo};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -31,7 +31,7 @@ impl NewCopy {
         api: &Api,
         caller: Caller,
         attempt: &Attempt,
-        make: impl FnOnce(Name) -> F,
+        make: impl FnOnce(Client, Name) -> F,
     ) -> Answer<(StatusCode, Json<Sandbox>)> {
         let client = &api.client;
         let name = self.name.map_or_else(|| attempt.new_name(), |name| parse("name", &name))?;
@@ -45,10 +45,7 @@ impl NewCopy {
             client.remove(&name, true).await?;
         }
         if attempt.begin_making(&name, client.open(&name).is_ok())? {
-            make(name.clone()).await?;
-        }
-        if lease.is_some() {
-            client.lease(&name, lease).await?;
+            make(client.leasing(lease), name.clone()).await?;
         }
         Ok((StatusCode::CREATED, describe(client, &name).await?))
     }
@@ -73,13 +70,14 @@ pub async fn fork_sandbox(
     Fields(Fork { name, disk_only, lease }): Fields<Fork>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let Target { api, caller, sandbox } = &target;
+    let _shapes = api.admission.fix_shapes().await;
     let spec = api.client.home().sandbox(sandbox.name()).spec()?;
     let options = if disk_only { spec.at_next_boot().options } else { spec.options };
-    let fork = |name| async move {
+    let fork = |client: Client, name| async move {
         let forks = if disk_only {
-            api.client.fork_disk(sandbox.name(), &[name]).await
+            client.fork_disk(sandbox.name(), &[name]).await
         } else {
-            api.client.fork(sandbox, &[name]).await
+            client.fork(sandbox, &[name]).await
         };
         forks.map(drop)
     };
@@ -154,7 +152,7 @@ pub async fn restore_snapshot(
     }
     let options =
         if description.disk_only { description.spec.at_next_boot().options } else { description.spec.options };
-    let restore = |name| async move { client.restore(&snapshot, &name).await.map(drop) };
+    let restore = |client: Client, name| async move { client.restore(&snapshot, &name).await.map(drop) };
     NewCopy { name, lease, options }.make(&api, caller, &attempt, restore).await
 }
 
@@ -188,6 +186,8 @@ pub async fn commit_sandbox(
     Fields(commit): Fields<Commit>,
 ) -> Answer<(StatusCode, Json<Image>)> {
     let reference = Reference::new_name(&commit.image)?;
+    // One that does not run is booted for it.
+    let _place = api.admission.admit_again(sandbox.name()).await?;
     let client = api.client.clone();
     let image = api.threads.run(async move || client.commit(sandbox.name(), &reference, &commit.changes, |_| {}).await);
     Ok((StatusCode::CREATED, Json(image.await?.record.into())))

@@ -15,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::output::{self, FRAMES, Reader};
 use crate::server::error::Answer;
 use crate::server::extract::{Fields, Query, Segment, Target, parse};
-use crate::server::idempotency::Attempt;
+use crate::server::idempotency::{self, Attempt};
 use crate::server::streams::{self, JSON_LINES};
 use crate::server::wire::events::OutputEvent;
 use crate::server::wire::objects::{Process, all};
@@ -72,7 +72,14 @@ impl Command {
     }
 }
 
-async fn start(target: &mut Target, command: Command, view: View) -> Result<berth_client::Process> {
+/// An idempotency key stands in for an id.
+async fn start(
+    target: &mut Target,
+    mut command: Command,
+    headers: &HeaderMap,
+    view: View,
+) -> Result<berth_client::Process> {
+    command.id = command.id.or_else(|| idempotency::key_digest(headers).map(|digest| digest[..32].into()));
     let exec = &command.exec()?;
     target.awake(|sandbox| async move { sandbox.start(exec.clone(), view).await }).await
 }
@@ -85,9 +92,10 @@ async fn find(sandbox: &Sandbox, id: &ProcessId) -> Result<ProcessInfo> {
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes", request_body = Command, responses((status = 201, description = "The process", body = Process)))]
 pub async fn start_process(
     mut target: Target,
+    headers: HeaderMap,
     Fields(command): Fields<Command>,
 ) -> Answer<(StatusCode, Json<Process>)> {
-    let id = start(&mut target, command, View::Nothing).await?.id().clone();
+    let id = start(&mut target, command, &headers, View::Nothing).await?.id().clone();
     Ok((StatusCode::CREATED, Json(find(&target.sandbox, &id).await?.into())))
 }
 
@@ -96,7 +104,7 @@ pub async fn start_process(
     (status = 200, description = "Its output", content((OutputEvent = JSON_LINES), (String = FRAMES))),
 ))]
 pub async fn run_process(mut target: Target, headers: HeaderMap, Fields(command): Fields<Command>) -> Answer<Response> {
-    let process = start(&mut target, command, View::Follow { from: Position::START, input: false }).await?;
+    let process = start(&mut target, command, &headers, View::Follow { from: Position::START, input: false }).await?;
     let unrecorded_in = target.caller.is_remote().then_some(target.sandbox);
     Ok(output::respond(Reader { process, unrecorded_in }, &headers))
 }
@@ -182,8 +190,12 @@ pub async fn write_input(
     mut target: Target,
     Segment(id): Segment<ProcessId>,
     Query(input): Query<Input>,
+    headers: HeaderMap,
     body: Body,
 ) -> Answer<Json<InputTaken>> {
+    if input.offset.is_none() && idempotency::key_digest(&headers).is_some() {
+        return Err(Error::invalid("a key does not make input safe to repeat; give its offset").into());
+    }
     target.awake(|sandbox| async move { sandbox.ready().await }).await?;
     let offset = target.sandbox.write_input(&id, input.offset, streams::reader(body), input.end).await?;
     Ok(Json(InputTaken { offset }))

@@ -4,13 +4,13 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_client::image::{Silent, Source};
-use berth_client::{Changes, Client, Creation, Name, Result, SandboxInfo, Transport, check_options};
+use berth_client::{Changes, Client, Code, Creation, Name, Result, SandboxInfo, Transport, check_options};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::server::access::Caller;
 use crate::server::error::Answer;
-use crate::server::extract::{Fields, Query, Target, parse};
+use crate::server::extract::{Fields, Query, SandboxName, Target, parse};
 use crate::server::idempotency::Attempt;
 use crate::server::state::Api;
 use crate::server::wire::objects::Sandbox;
@@ -33,17 +33,16 @@ pub async fn create_sandbox(
     Extension(attempt): Extension<Attempt>,
     Fields(new): Fields<NewSandbox>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let client = &api.client;
+    let client = &api.client.leasing(options::lease(new.lease)?);
     let permits = caller.is_remote().then_some(&api.permits);
     let source: Source = parse("image", &new.image)?;
-    let pull = new.pull.into();
-    let creation =
-        Creation { origin: Some(attempt.request.clone()), lease: options::lease(new.lease)?, refuses_links: true };
+    let mut pull = new.pull.into();
+    let creation = Creation { origin: Some(attempt.request.clone()), refuses_links: true };
     let mut options = new.options(client.options(), permits)?;
     let name = options.name.get_or_insert(attempt.new_name()?).clone();
     if let Some(permits) = permits {
         permits.check_options(client, &options)?;
-        permits.check_image(client, &source, pull)?;
+        pull = permits.check_image(client, &source, pull)?;
     }
     check_options(&options)?;
     options.check_new_secrets()?;
@@ -105,6 +104,8 @@ pub async fn update_sandbox(
     if attempt.was_begun {
         drop_finished_removals(client, target.name(), &mut changes)?;
     }
+    let reshapes = changes.cpus.is_some() || changes.memory.is_some();
+    let _shapes = if reshapes { target.api.admission.free_shapes().await } else { None };
     attempt.begin()?;
     client.update(target.name(), changes).await?;
     describe(client, target.name()).await
@@ -123,9 +124,18 @@ fn drop_finished_removals(client: &Client, name: &Name, changes: &mut Changes) -
 
 /// Removes a sandbox and all its files. One that runs is killed
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", responses((status = 204, description = "It is gone")))]
-pub async fn remove_sandbox(Extension(attempt): Extension<Attempt>, target: Answer<Target>) -> Answer<StatusCode> {
-    if let Some(target) = attempt.begin_removal(target.map_err(|failure| failure.0))? {
-        target.api.client.remove(target.name(), true).await?;
+pub async fn remove_sandbox(
+    State(api): State<Api>,
+    SandboxName(name): SandboxName,
+    Extension(attempt): Extension<Attempt>,
+    target: Answer<Target>,
+) -> Answer<StatusCode> {
+    let found = match target {
+        Err(failure) if failure.0.code() != Code::Damaged => Err(failure.0),
+        _ => Ok(()),
+    };
+    if attempt.begin_removal(found)?.is_some() {
+        api.client.remove(&name, true).await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -133,7 +143,7 @@ pub async fn remove_sandbox(Extension(attempt): Extension<Attempt>, target: Answ
 /// Boots a sandbox that has stopped, or wakes one that is suspended
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/start", responses((status = 200, description = "The sandbox", body = Sandbox)))]
 pub async fn start_sandbox(target: Target) -> Answer<Json<Sandbox>> {
-    let _place = target.api.admission.admit_again(target.name())?;
+    let _place = target.api.admission.admit_again(target.name()).await?;
     target.api.client.start(target.name()).await?;
     describe(&target.api.client, target.name()).await
 }
@@ -170,7 +180,7 @@ pub async fn pause_sandbox(target: Target) -> Answer<Json<Sandbox>> {
 /// Lets a paused or a suspended sandbox go on
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/resume", responses((status = 200, description = "The sandbox", body = Sandbox)))]
 pub async fn resume_sandbox(target: Target) -> Answer<Json<Sandbox>> {
-    let _place = target.api.admission.admit_again(target.name())?;
+    let _place = target.api.admission.admit_again(target.name()).await?;
     target.api.client.resume_or_wake(target.name()).await?;
     describe(&target.api.client, target.name()).await
 }

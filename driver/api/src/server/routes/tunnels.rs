@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::{IntoResponse, Response};
 use berth_client::{Error, Tunnel};
+use berth_runtime::relay::{abort, close_cleanly, settle};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncReadExt;
@@ -42,10 +43,16 @@ async fn relay(upgrade: OnUpgrade, tunnel: Tunnel) -> anyhow::Result<()> {
         anyhow::bail!("its socket is unknown")
     };
     let mut socket = parts.io.into_inner();
-    let (source, sink) = tokio::io::split(&mut socket);
-    if let Err(close) = tunnel.join(tokio::io::join((&parts.read_buf[..]).chain(source), sink)).await {
-        socket.abort();
-        anyhow::bail!("{close}");
+    // So a stream that is cut never looks whole, even if this server is killed.
+    if let Some(tcp) = socket.tcp() {
+        abort(tcp);
     }
-    Ok(())
+    let (source, sink) = tokio::io::split(&mut socket);
+    let joined = tunnel.join(tokio::io::join((&parts.read_buf[..]).chain(source), sink)).await;
+    match socket.tcp() {
+        Some(tcp) if joined.is_ok() => close_cleanly(tcp),
+        Some(tcp) => settle(tcp).await,
+        None => {}
+    }
+    joined.map_err(|close| anyhow::anyhow!("{close}"))
 }
