@@ -11,10 +11,11 @@ import table
 from density import density
 from relays import relays
 from samples import Samples
+from sdks import peer_sdk, sdk
 from starts import forks, peer, shapes, starts
 from work import work
 
-PARTS = {part.__name__: part for part in (starts, shapes, forks, relays, work, density, peer)}
+PARTS = {part.__name__: part for part in (starts, shapes, forks, relays, work, density, sdk, peer, peer_sdk)}
 
 
 def main() -> None:

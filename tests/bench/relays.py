@@ -25,7 +25,7 @@ def serve_in_guest() -> Callable[[], socket.socket]:
 
 
 def execs(count: int) -> list[float]:
-    return [float(word) * 1e3 for word in run(f"time-execs s {count}").split()]
+    return [float(word) * 1e3 for word in run(f"time-execs s {count} /bin/true").split()]
 
 
 def exec_p99() -> float:

@@ -2,6 +2,7 @@
 //!
 //! `BERTH_ENGINE` picks the engine, and `BERTH_SOAK` the long forms. Those in `kvm` fail without KVM.
 
+mod api;
 mod boot;
 mod channels;
 mod commits;

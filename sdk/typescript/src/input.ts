@@ -23,10 +23,12 @@ export async function appendInput(process: Api, source: Source, signal: AbortSig
   await sendSource(process, source, offset, signal);
 }
 
-/** Sends all of a process's input, and its end. As in a shell's pipeline, the process need not read it all. */
-export async function feedInput(process: Api, source: Source, signal: AbortSignal): Promise<void> {
+/** Sends all of a process's input, and its end if it has one. As in a shell's pipeline, it need not read it all. */
+export async function feedInput(process: Api, source: Source, hasEnd: boolean, signal: AbortSignal): Promise<void> {
   await whileInputIsTaken(sendSource(process, source, 0, signal));
-  await endInput(process, signal);
+  if (hasEnd) {
+    await endInput(process, signal);
+  }
 }
 
 export function endInput(process: Api, signal: AbortSignal | undefined): Promise<void> {

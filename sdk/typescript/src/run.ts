@@ -77,7 +77,9 @@ async function communicate(
     onAttached: () => {
       hasStarted = true;
       if (options.stdin !== undefined) {
-        feedInput(process, options.stdin, both.signal).catch((error) => both.abort(error));
+        feedInput(process, options.stdin, options.terminal === undefined, both.signal).catch((error) =>
+          both.abort(error),
+        );
       }
     },
   });

@@ -24,6 +24,8 @@ class AsyncCaller:
         self._sandbox_id = sandbox_id
         self._prefix = pool.endpoint.prefix + path
         self._headers = pool.endpoint.headers
+        # For each path of input, how many requests were cut, and so may still reach the guest.
+        self.strays: dict[str, int] = {}
         if sandbox_id is not None:
             self._headers += f"Berth-Sandbox-Id: {sandbox_id}\r\n"
 

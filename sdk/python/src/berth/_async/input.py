@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from .._errors import BerthError, protocol_error
+from .._errors import BerthError, Cut, protocol_error
 from .._seam_async import AsyncSource, items, sleep
 from .._wire import BYTES_TYPE, Bytes, Request, query
 from .caller import AsyncCaller
@@ -35,10 +35,10 @@ class AsyncInputWriter:
         self._offset = offset
 
     async def seek_to_end(self) -> None:
-        self._offset = (await self._caller.call(self._question()))["offset"]
+        self._offset = await self._post_until_answered(self._question())
 
     async def end(self) -> None:
-        await self._caller.call(Request("POST", self._path + query(end=True), BYTES_TYPE))
+        await self._post_until_answered(Request("POST", self._path + query(end=True), BYTES_TYPE))
 
     async def write(self, data: memoryview) -> None:
         """Returns once the guest has all. After a cut it asks how much arrived, and sends only the rest."""
@@ -60,14 +60,40 @@ class AsyncInputWriter:
                 was_cut = True
 
     async def _send(self, data: memoryview) -> None:
-        await self._caller.call_once(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
+        await self._post(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
         self._offset += len(data)
 
     async def _ask_offset(self) -> int:
-        arrived: int = (await self._caller.call_once(self._question()))["offset"]
+        arrived = await self._post(self._question())
         if arrived < self._offset:
             raise protocol_error(f"the process had {self._offset} bytes of input, and now has {arrived}")
         return arrived
 
     def _question(self) -> Request:
         return Request("POST", self._path, BYTES_TYPE)
+
+    async def _post_until_answered(self, request: Request) -> int:
+        patience = self._caller.patience()
+        while True:
+            try:
+                return await self._post(request)
+            except BerthError as error:
+                await sleep(patience.delay_after(error))
+
+    async def _post(self, request: Request) -> int:
+        """The request that reaches the guest last takes over, and that can be one that was cut earlier.
+
+        So each cut excuses one `input_busy`. Any other means that there is a second writer.
+        """
+        strays = self._caller.strays
+        try:
+            offset: int = (await self._caller.call_once(request))["offset"]
+        except BerthError as error:
+            count = strays.get(self._path, 0)
+            if isinstance(error, Cut):
+                strays[self._path] = count + 1
+            elif error.code == "input_busy" and count > 0:
+                strays[self._path] = count - 1
+                raise Cut("a request that was cut earlier has taken over the input") from error
+            raise
+        return offset

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._errors import BerthError, protocol_error
+from .._errors import BerthError, Cut, protocol_error
 from .._seam_sync import Source, items, sleep
 from .._wire import BYTES_TYPE, Bytes, Request, query
 from .caller import Caller
@@ -36,10 +36,10 @@ class InputWriter:
         self._offset = offset
 
     def seek_to_end(self) -> None:
-        self._offset = (self._caller.call(self._question()))["offset"]
+        self._offset = self._post_until_answered(self._question())
 
     def end(self) -> None:
-        self._caller.call(Request("POST", self._path + query(end=True), BYTES_TYPE))
+        self._post_until_answered(Request("POST", self._path + query(end=True), BYTES_TYPE))
 
     def write(self, data: memoryview) -> None:
         """Returns once the guest has all. After a cut it asks how much arrived, and sends only the rest."""
@@ -61,14 +61,40 @@ class InputWriter:
                 was_cut = True
 
     def _send(self, data: memoryview) -> None:
-        self._caller.call_once(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
+        self._post(Request("POST", self._path + query(offset=self._offset), BYTES_TYPE, data))
         self._offset += len(data)
 
     def _ask_offset(self) -> int:
-        arrived: int = (self._caller.call_once(self._question()))["offset"]
+        arrived = self._post(self._question())
         if arrived < self._offset:
             raise protocol_error(f"the process had {self._offset} bytes of input, and now has {arrived}")
         return arrived
 
     def _question(self) -> Request:
         return Request("POST", self._path, BYTES_TYPE)
+
+    def _post_until_answered(self, request: Request) -> int:
+        patience = self._caller.patience()
+        while True:
+            try:
+                return self._post(request)
+            except BerthError as error:
+                sleep(patience.delay_after(error))
+
+    def _post(self, request: Request) -> int:
+        """The request that reaches the guest last takes over, and that can be one that was cut earlier.
+
+        So each cut excuses one `input_busy`. Any other means that there is a second writer.
+        """
+        strays = self._caller.strays
+        try:
+            offset: int = (self._caller.call_once(request))["offset"]
+        except BerthError as error:
+            count = strays.get(self._path, 0)
+            if isinstance(error, Cut):
+                strays[self._path] = count + 1
+            elif error.code == "input_busy" and count > 0:
+                strays[self._path] = count - 1
+                raise Cut("a request that was cut earlier has taken over the input") from error
+            raise
+        return offset
