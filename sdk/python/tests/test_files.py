@@ -81,17 +81,14 @@ def test_a_tree_goes_there_and_back(sandbox, unique, tmp_path):
         assert (path.read_text(), path.stat().st_mode & 0o100) == ("#!/bin/sh\necho hello\n", 0o100)
 
 
-def test_a_download_refuses_a_link_out_of_its_folder(shared, unique, tmp_path):
+def test_a_download_keeps_a_link_out_of_its_folder_and_the_next_does_not_follow_it(shared, unique, tmp_path):
+    (tmp_path / "sibling").write_text("untouched")
     shared.run(f"mkdir /tmp/{unique} && ln -s ../sibling /tmp/{unique}/out")
-    with pytest.raises(berth.BerthError, match="is refused"):
-        shared.files.download(f"/tmp/{unique}", tmp_path / "copy")
-    assert not (tmp_path / "copy/out").is_symlink()
-
-
-def test_a_download_needs_the_data_filter(shared, monkeypatch, tmp_path):
-    monkeypatch.delattr(tarfile, "data_filter")
-    with pytest.raises(berth.UnsupportedError, match="3.11.4"):
-        shared.files.download("/etc", tmp_path)
+    shared.files.download(f"/tmp/{unique}", tmp_path / "copy")
+    assert (tmp_path / "copy/out").is_symlink()
+    shared.run(f"rm /tmp/{unique}/out && echo new >/tmp/{unique}/out")
+    shared.files.download(f"/tmp/{unique}", tmp_path / "copy")
+    assert [(tmp_path / name).read_text() for name in ("sibling", "copy/out")] == ["untouched", "new\n"]
 
 
 @pytest.mark.parametrize(
@@ -114,4 +111,4 @@ def test_a_hostile_archive_is_refused(members, tmp_path):
     data.seek(0)
     with pytest.raises(berth.BerthError, match="is refused"):
         _trees.unpack(data, tmp_path / "copy")
-    assert [path for path in tmp_path.rglob("*") if path.name != "copy"] == []
+    assert [path for path in tmp_path.rglob("*") if path.name not in ("copy", "link")] == []

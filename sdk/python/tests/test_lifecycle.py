@@ -9,7 +9,7 @@ import berth
 from programs import Server, inspect, output_of, sandbox_names, script, wait_until
 
 SMALL = {"net": "none", "memory": "128M"}
-HOARD = 'BEGIN { s = "x"; for (i = 0; i < 20; i++) s = s s; for (i = 0; ; i++) kept[i] = s i }'
+HOARD = "exec dd if=/dev/zero of=/dev/null bs=100M count=1"
 
 
 def test_an_unknown_option_is_a_type_error(form, sandbox):
@@ -52,7 +52,7 @@ def test_a_with_on_a_connected_handle_removes_nothing(sandbox):
 
 def test_a_sandbox_meets_each_kind_of_end(form):
     with form.Sandbox.create("builtin", keep_output=0, **SMALL) as sandbox:
-        starved = sandbox.run(["awk", HOARD])
+        starved = sandbox.run(HOARD)
         assert (starved.oom_killed, starved.exit_code) == (True, 137)
 
         flood = sandbox.spawn("head -c 10000000 /dev/zero")

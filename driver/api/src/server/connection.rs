@@ -1,5 +1,7 @@
 //! Speaks HTTP on one connection.
 
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -7,7 +9,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+
 use tower_service::Service;
 
 use super::access::Caller;
@@ -15,31 +17,19 @@ use super::access::Caller;
 /// For the head of a request to arrive, and so also the longest that a connection stays idle.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {
-    fn tcp(&self) -> Option<&TcpStream>;
-}
+/// A second descriptor of a request's TCP socket, by which a tunnel chooses how that closes.
+#[derive(Clone)]
+pub struct Tcp(pub Option<Arc<OwnedFd>>);
 
-impl Socket for UnixStream {
-    fn tcp(&self) -> Option<&TcpStream> {
-        None
-    }
-}
-
-impl Socket for TcpStream {
-    fn tcp(&self) -> Option<&TcpStream> {
-        Some(self)
-    }
-}
-
-impl Socket for tokio_rustls::server::TlsStream<TcpStream> {
-    fn tcp(&self) -> Option<&TcpStream> {
-        Some(self.get_ref().0)
-    }
-}
-
-pub async fn serve(socket: Box<dyn Socket>, caller: Caller, router: Router) {
+pub async fn serve(
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    tcp: Tcp,
+    caller: Caller,
+    router: Router,
+) {
     let service = hyper::service::service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(caller);
+        request.extensions_mut().insert(tcp.clone());
         router.clone().call(request)
     });
     let mut http = http1::Builder::new();

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use tokio_rustls::rustls::{ServerConfig, crypto};
 use tracing::{debug, warn};
 
 use super::access::{Caller, Key};
-use super::connection::{self, HEAD_TIMEOUT};
+use super::connection::{self, HEAD_TIMEOUT, Tcp};
 use crate::command::ApiArgs;
 
 /// A peer that has vanished is noticed after about this many seconds of silence, and some probes.
@@ -88,7 +89,7 @@ impl Local {
     async fn serve(&self, router: &Router) -> io::Error {
         let admit = |(stream, _): (UnixStream, _)| match stream.peer_cred() {
             Ok(peer) if peer.uid() == nix::unistd::geteuid().as_raw() => {
-                tokio::spawn(connection::serve(Box::new(stream), Caller::Local, router.clone()));
+                tokio::spawn(connection::serve(stream, Tcp(None), Caller::Local, router.clone()));
             }
             peer => warn!(?peer, "dropped a connection from another user"),
         };
@@ -149,11 +150,14 @@ async fn serve_remote(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Calle
     stream.set_nodelay(true)?;
     setsockopt(&stream, sockopt::KeepAlive, &true)?;
     setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_IDLE)?;
-    let socket: Box<dyn connection::Socket> = match tls {
-        Some(tls) => Box::new(tokio::time::timeout(HEAD_TIMEOUT, tls.accept(stream)).await??),
-        None => Box::new(stream),
-    };
-    connection::serve(socket, caller, router).await;
+    let tcp = Tcp(Some(Arc::new(stream.as_fd().try_clone_to_owned()?)));
+    match tls {
+        Some(tls) => {
+            let stream = tokio::time::timeout(HEAD_TIMEOUT, tls.accept(stream)).await??;
+            connection::serve(stream, tcp, caller, router).await
+        }
+        None => connection::serve(stream, tcp, caller, router).await,
+    }
     Ok(())
 }
 

@@ -28,7 +28,7 @@ pub async fn serve(client: Client, arguments: ApiArgs) -> Result<()> {
     let companion = arguments.end_with.map(Pidfd::open).transpose().context("the process in --end-with is gone")?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    // Each stream takes two.
+    // Each stream takes two or three.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 

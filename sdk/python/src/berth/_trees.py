@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
+import os
 import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from ._errors import BerthError, UnsupportedError
+from ._errors import BerthError
 
 
 def pack(folder: Path, into: IO[bytes]) -> None:
@@ -22,12 +22,6 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
-
-
-def require_safe_unpacking() -> None:
-    if not hasattr(tarfile, "data_filter"):
-        remedy = "use Python 3.9.17, 3.10.12, 3.11.4 or later"
-        raise UnsupportedError("this Python's tarfile cannot unpack a guest's archive safely", "unsupported", remedy)
 
 
 def unpack(source: IO[bytes], target: Path) -> None:
@@ -56,36 +50,33 @@ def _unpack_file(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path
 
 
 def _unpack_folder(archive: tarfile.TarFile, members: list[tarfile.TarInfo], target: Path) -> None:
-    # The filter confines the archive to the folder that it is unpacked in, so that must be `target`, not its parent.
+    """Makes links and follows none. tarfile's own filter for this is missing from Debian 12's Python."""
     top = PurePosixPath(members[0].name)
-    inner = [_moved_out_of(top, member) for member in members[1:]]
-    _refuse_paths_through_links(inner)
     target.mkdir(parents=True, exist_ok=True)
-    archive.extractall(target, inner, filter="data")
+    for member in members[1:]:
+        path = _place(target, top, member.name)
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        if member.isdir():
+            path.mkdir(exist_ok=True)
+        elif member.issym():
+            path.symlink_to(member.linkname)
+        elif member.islnk():
+            os.link(_place(target, top, member.linkname), path, follow_symlinks=False)
+        elif member.isfile():
+            _unpack_file(archive, member, path)
+        else:
+            raise tarfile.TarError(f"{member.name!r} is no file, folder or link")
 
 
-def _moved_out_of(top: PurePosixPath, member: tarfile.TarInfo) -> tarfile.TarInfo:
-    moved = copy.copy(member)
-    moved.name = _relative(top, member.name)
-    if member.islnk():
-        moved.linkname = _relative(top, member.linkname)
-    return moved
-
-
-def _relative(top: PurePosixPath, name: str) -> str:
-    path = PurePosixPath(name).relative_to(top)
-    if not path.parts or ".." in path.parts:
-        raise tarfile.TarError(f"{name!r} is not inside the folder")
-    return str(path)
-
-
-def _refuse_paths_through_links(members: list[tarfile.TarInfo]) -> None:
-    """No honest archive has these, and long chains of links get past the filter of older Pythons."""
-    links = {PurePosixPath(member.name) for member in members if member.issym()}
-    for member in members:
-        path = PurePosixPath(member.name)
-        passed = list(path.parents) if member.issym() else [path, *path.parents]
-        if member.islnk():
-            passed += PurePosixPath(member.linkname).parents
-        if not links.isdisjoint(passed):
-            raise tarfile.TarError(f"{member.name!r} leads through a link")
+def _place(target: Path, top: PurePosixPath, name: str) -> Path:
+    """Where an entry belongs. It is below `target`, and no link leads to it."""
+    path = target
+    for part in PurePosixPath(name).relative_to(top).parts:
+        # On Windows, a name can have a drive or another separator in it.
+        if part == ".." or Path(part).name != part or (path != target and path.is_symlink()):
+            raise tarfile.TarError(f"{name!r} is not inside the folder")
+        path /= part
+    if path == target:
+        raise tarfile.TarError(f"{name!r} is the folder itself")
+    return path

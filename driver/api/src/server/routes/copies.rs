@@ -63,7 +63,7 @@ pub struct Fork {
 }
 
 /// Makes a copy of a sandbox, in which its processes go on
-#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/fork", request_body = Fork, responses((status = 201, description = "The copy", body = Sandbox)))]
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/fork", request_body = Option<Fork>, responses((status = 201, description = "The copy", body = Sandbox)))]
 pub async fn fork_sandbox(
     target: Target,
     Extension(attempt): Extension<Attempt>,
@@ -132,7 +132,7 @@ pub struct Restore {
 }
 
 /// Makes a new sandbox of a snapshot
-#[utoipa::path(post, path = "/v1/snapshots/{snapshot}/restore", request_body = Restore, responses((status = 201, description = "The new sandbox", body = Sandbox)))]
+#[utoipa::path(post, path = "/v1/snapshots/{snapshot}/restore", request_body = Option<Restore>, responses((status = 201, description = "The new sandbox", body = Sandbox)))]
 pub async fn restore_snapshot(
     State(api): State<Api>,
     caller: Caller,

@@ -221,7 +221,7 @@ pub async fn read_tree(target: Target, Query(place): Query<Place>) -> Answer<Res
 
 /// Unpacks a tar archive in a folder, which it makes if need be
 #[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/files/tree", params(Place),
-    request_body(content = String, content_type = TAR),
+    request_body(content = String, content_type = BYTES),
     responses((status = 204, description = "All is unpacked")),
 )]
 pub async fn write_tree(target: Target, Query(place): Query<Place>, body: Body) -> Answer<StatusCode> {

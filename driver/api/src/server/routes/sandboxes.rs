@@ -91,7 +91,7 @@ pub async fn get_sandbox(target: Target) -> Answer<Json<Sandbox>> {
 }
 
 /// Changes a sandbox's options: all that are given, or none
-#[utoipa::path(patch, path = "/v1/sandboxes/{sandbox}", request_body = Update, responses((status = 200, description = "The sandbox", body = Sandbox)))]
+#[utoipa::path(patch, path = "/v1/sandboxes/{sandbox}", request_body = Option<Update>, responses((status = 200, description = "The sandbox", body = Sandbox)))]
 pub async fn update_sandbox(
     target: Target,
     Extension(attempt): Extension<Attempt>,

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU16;
 
+use axum::Extension;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
@@ -10,10 +11,10 @@ use berth_client::{Error, Tunnel};
 use berth_runtime::relay::{abort, close_cleanly, settle};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncReadExt;
+
 use tracing::debug;
 
-use crate::server::connection::Socket;
+use crate::server::connection::Tcp;
 use crate::server::error::Answer;
 use crate::server::extract::{Segment, Target};
 
@@ -22,6 +23,7 @@ use crate::server::extract::{Segment, Target};
 pub async fn open_tunnel(
     mut target: Target,
     Segment(port): Segment<NonZeroU16>,
+    Extension(tcp): Extension<Tcp>,
     mut request: Request,
 ) -> Answer<Response> {
     let asks_for_tcp =
@@ -30,28 +32,23 @@ pub async fn open_tunnel(
     let upgrade =
         upgrade.ok_or_else(|| Error::invalid("this is no upgrade; send `Connection: Upgrade` and `Upgrade: tcp`"))?;
     let tunnel = target.awake(|sandbox| async move { sandbox.tunnel(port.get()).await }).await?;
+    // So a stream that is cut never looks whole, even if this server is killed.
+    if let Some(socket) = &tcp.0 {
+        abort(socket);
+    }
     tokio::spawn(async move {
-        if let Err(error) = relay(upgrade, tunnel).await {
+        if let Err(error) = relay(upgrade, tunnel, tcp).await {
             debug!(%error, "a tunnel has broken");
         }
     });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "Upgrade"), (UPGRADE, "tcp")]).into_response())
 }
 
-async fn relay(upgrade: OnUpgrade, tunnel: Tunnel) -> anyhow::Result<()> {
-    let Ok(parts) = upgrade.await?.downcast::<TokioIo<Box<dyn Socket>>>() else {
-        anyhow::bail!("its socket is unknown")
-    };
-    let mut socket = parts.io.into_inner();
-    // So a stream that is cut never looks whole, even if this server is killed.
-    if let Some(tcp) = socket.tcp() {
-        abort(tcp);
-    }
-    let (source, sink) = tokio::io::split(&mut socket);
-    let joined = tunnel.join(tokio::io::join((&parts.read_buf[..]).chain(source), sink)).await;
-    match socket.tcp() {
-        Some(tcp) if joined.is_ok() => close_cleanly(tcp),
-        Some(tcp) => settle(tcp).await,
+async fn relay(upgrade: OnUpgrade, tunnel: Tunnel, tcp: Tcp) -> anyhow::Result<()> {
+    let joined = tunnel.join(TokioIo::new(upgrade.await?)).await;
+    match &tcp.0 {
+        Some(socket) if joined.is_ok() => close_cleanly(socket),
+        Some(socket) => settle(socket).await,
         None => {}
     }
     joined.map_err(|close| anyhow::anyhow!("{close}"))

@@ -33,7 +33,7 @@ pub struct NewVolume {
 }
 
 /// Makes a volume, of 10G by default, unless it is there
-#[utoipa::path(put, path = "/v1/volumes/{volume}", request_body = NewVolume, responses((status = 200, description = "The volume", body = Volume)))]
+#[utoipa::path(put, path = "/v1/volumes/{volume}", request_body = Option<NewVolume>, responses((status = 200, description = "The volume", body = Volume)))]
 pub async fn create_volume(
     State(api): State<Api>,
     Segment(name): Segment<Name>,

@@ -104,8 +104,7 @@ class Files:
             self._caller.call(Request("PUT", _route("/tree", path, user), TAR_TYPE, FileBody(archive, 0)))
 
     def download(self, path: AnyPath, local: AnyPath, *, user: str | None = None) -> None:
-        """Makes `local` a copy of a file or folder. It fails at a device, and at a link that leads out of the copy."""
-        _trees.require_safe_unpacking()
+        """Makes `local` a copy of a file or folder. Links stay links, and none is followed."""
         request = Request("GET", _route("/tree", path, user))
         patience = self._caller.patience()
         while True:
