@@ -213,3 +213,11 @@ fn many_execs_leak_nothing() {
     });
     assert_no_leak(before, footprint(&home));
 }
+
+#[test]
+fn a_bulk_stream_that_the_keeper_splices_is_counted() {
+    let home = Home::with_sandbox("");
+    let data = noise(4_000_000);
+    assert!(home.berth("exec -i s cat").feed(&data).bytes == data);
+    home.lists("channels -a s", serde_json::json!({ "bytes_in": 4_000_000, "bytes_out": 4_000_000 }));
+}

@@ -194,3 +194,17 @@ fn terminals_resize_alone_and_detach() {
     home.lists("channels -a s", json!({ "process": "a", "reason": "detached" }));
     Terminal::new(home.berth("attach -i s/a"), 60).expect("60 80");
 }
+
+#[test]
+fn the_small_program_does_an_exec_by_itself_and_hands_all_else_over() {
+    let home = Home::with_sandbox("");
+    home.shell("mkdir package; cp $(command -v berth-quick) package/berth").ok();
+    let script = "echo in | package/berth exec -i --env-file <(echo A=b) s sh -c 'cat; echo $A; exit 3' || echo $?";
+    assert_eq!(home.shell(script).ok(), "in\nb\n3\n");
+    home.shell("package/berth ps").refused(&["berth-main", "in one folder"]);
+    std::os::unix::fs::symlink(program(), home.path("package/berth-main")).unwrap();
+    for line in ["ps -q", "exec --help", "exec none true", "exec --privileged s true", "exec s none", "exec s"] {
+        let (small, whole) = (home.shell(&format!("package/berth {line}")), home.shell(&format!("berth {line}")));
+        assert_eq!((small.code, small.bytes, small.err), (whole.code, whole.bytes, whole.err));
+    }
+}

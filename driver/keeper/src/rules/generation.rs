@@ -272,7 +272,6 @@ impl Generation {
     }
 
     /// Bytes have moved that no channel has carried.
-
     pub fn note_use(&mut self) {
         self.timers.note_use();
     }
