@@ -186,3 +186,18 @@ def test_cancelling_a_run_kills_its_command(shared, unique):
     asyncio.run(cancel())
     [process] = [process for process in shared.processes() if unique in process.command[-1]]
     assert shared.process(process.id).wait().signal == 9
+
+
+def test_an_input_or_a_terminal_of_a_wrong_type_starts_nothing(sandbox, unique):
+    for stdin in ({"a": 1}, True, [1]):
+        with pytest.raises(TypeError, match="^stdin .*; give"):
+            sandbox.run(["cat"], stdin=stdin, id=unique)
+    for terminal in ({"rows": 24, "columns": 80}, "24", (24,), (24, "80"), 0):
+        with pytest.raises(TypeError, match="rows, columns"):
+            sandbox.spawn(["cat"], terminal=terminal, id=unique)
+    assert unique not in [process.id for process in sandbox.processes()]
+
+
+def test_the_default_terminal_is_24_by_80(sandbox):
+    process = sandbox.spawn("stty size", terminal=True)
+    assert b"".join(chunk.data for chunk in process.output()).split() == [b"24", b"80"]

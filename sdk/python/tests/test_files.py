@@ -112,3 +112,31 @@ def test_a_hostile_archive_is_refused(members, tmp_path):
     with pytest.raises(berth.BerthError, match="is refused"):
         _trees.unpack(data, tmp_path / "copy")
     assert [path for path in tmp_path.rglob("*") if path.name not in ("copy", "link")] == []
+
+
+@pytest.mark.parametrize("kind", ["file", "folder", "link"])
+def test_a_download_goes_only_onto_its_own_kind(shared, unique, tmp_path, kind):
+    top, local = f"/tmp/{unique}", tmp_path / "local"
+    shared.run(f"mkdir -p {top}/folder && echo text >{top}/file && ln -s elsewhere {top}/link")
+    shared.files.download(f"{top}/{kind}", local)
+    before = local.lstat()
+    for other in {"file", "folder", "link"} - {kind}:
+        with pytest.raises(berth.BerthError, match=f"is a {kind}, and the guest's path is a {other}") as raised:
+            shared.files.download(f"{top}/{other}", local)
+        assert (raised.value.code, local.lstat()) == ("wrong_file_type", before)
+    shared.files.download(f"{top}/{kind}", local)
+    assert list(tmp_path.iterdir()) == [local]
+    assert kind != "link" or str(local.readlink()) == "elsewhere"
+
+
+def test_what_is_no_data_replaces_no_file(sandbox, unique):
+    sandbox.files.write(f"/tmp/{unique}", [b"ke", "pt"])
+    for data in ({"a": 1}, {"a"}, [1], 5, None):
+        with pytest.raises(TypeError, match="^data .*; give"):
+            sandbox.files.write(f"/tmp/{unique}", data)
+    assert sandbox.files.read(f"/tmp/{unique}") == b"kept"
+
+
+def test_nothing_exists_below_a_file(sandbox, unique):
+    sandbox.files.write(f"/tmp/{unique}", "")
+    assert not sandbox.files.exists(f"/tmp/{unique}/below")

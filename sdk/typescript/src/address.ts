@@ -30,7 +30,7 @@ export function parseAddress(url: string): Address {
   return {
     url: parts.origin,
     target: { hostname, port: parts.port },
-    basePath: parts.pathname.replace(/\/+$/, ""),
+    basePath: parts.pathname.replace(/\/+$/, "").replace(/\/v1$/, ""),
     isSecure: parts.protocol === "https:",
     isLocal: hostname === "localhost" || hostname === "::1" || /^127(\.\d+){3}$/.test(hostname),
   };

@@ -5,7 +5,7 @@ import { invalidArgument } from "./errors.js";
 /** Refuses unknown options, since a misspelt `net` or `timeout` must not pass for an absent one. */
 export function checkOptions<T extends object>(options: T, known: readonly (keyof T & string)[]): void {
   if (typeof options !== "object" || options === null || Array.isArray(options)) {
-    throw invalidArgument("the options are not an object");
+    throw invalidArgument("the options are not an object", `write { name: value }, with any of ${known.join(", ")}`);
   }
   for (const key of Object.keys(options)) {
     if (!known.some((name) => name === key)) {

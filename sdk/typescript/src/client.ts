@@ -1,5 +1,6 @@
 import { Api } from "./api.js";
 import { checkOptions, checkSeconds } from "./check.js";
+import { invalidArgument } from "./errors.js";
 import type { ServerInfo } from "./info.js";
 import { type CallOptions, signalOnly } from "./options.js";
 import { Images, Snapshots, Volumes } from "./stores.js";
@@ -32,7 +33,7 @@ export class Client {
     checkSeconds("silence", options.silence);
     const defaultUrl = process.env.BERTH_URL || undefined;
     const { url = defaultUrl, retryFor = 60, silence = 30 } = options;
-    const apiKey = options.apiKey ?? (url === defaultUrl ? process.env.BERTH_API_KEY : undefined);
+    const apiKey = cleanKey(options.apiKey ?? (url === defaultUrl ? process.env.BERTH_API_KEY : undefined));
     const ca = options.ca === undefined ? undefined : Buffer.from(options.ca).toString();
     this.api = new Api(new Transport({ url, apiKey, ca, retryFor, silence }));
     this.images = new Images(this.api);
@@ -43,6 +44,15 @@ export class Client {
   async info(options: CallOptions = {}): Promise<ServerInfo> {
     return this.api.get("/info", signalOnly(options));
   }
+}
+
+/** A key from a file often has a line end or a byte order mark, and `trim` takes both. */
+function cleanKey(apiKey: string | undefined): string | undefined {
+  const key = apiKey?.trim();
+  if (key !== undefined && /[^ -~\xa0-\xff]/.test(key)) {
+    throw invalidArgument("the API key has a character that HTTP cannot carry", "check apiKey or BERTH_API_KEY");
+  }
+  return key;
 }
 
 let shared: { variables: string; client: Client } | undefined;

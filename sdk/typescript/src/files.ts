@@ -185,6 +185,7 @@ export class Files {
   /**
    * Makes `localPath` a copy of a folder or file of the guest, and writes nothing outside it. A folder is merged into
    * one that is there. Links are copied and never followed; owners, set-id bits and devices are left out.
+   * A `localPath` that is there as another kind (file, folder or link) is refused.
    */
   async download(path: string, localPath: string, options: FileOptions = {}): Promise<void> {
     checkOptions(options, ["user", "signal"]);

@@ -20,17 +20,42 @@ export async function unpack(archive: AsyncIterable<Buffer>, destination: string
   for await (const entry of readArchive(archive)) {
     const path = await locate(root, entry.path);
     if (path === root) {
-      await prepareRoot(root);
+      await prepareRoot(root, entry);
     }
     await create(root, path, entry);
   }
 }
 
-async function prepareRoot(root: string): Promise<void> {
-  if ((await lstatIfThere(root))?.isSymbolicLink()) {
-    throw refusal(`${root} is a link, which a download does not follow`);
+async function prepareRoot(root: string, entry: Entry): Promise<void> {
+  const existing = await lstatIfThere(root);
+  if (existing !== undefined && localKind(existing) !== guestKind(entry)) {
+    throw new BerthError({
+      code: "wrong_file_type",
+      cause: `${root} is a ${localKind(existing)}, and the guest's path is a ${guestKind(entry)}`,
+      remedy: "download to another path, or remove that one first",
+    });
   }
   await mkdir(dirname(root), { recursive: true });
+}
+
+function localKind(stats: Stats): string {
+  if (stats.isSymbolicLink()) {
+    return "link";
+  }
+  if (stats.isDirectory()) {
+    return "folder";
+  }
+  return stats.isFile() ? "file" : "special file";
+}
+
+function guestKind({ type }: Entry): string {
+  if (type === "SymbolicLink") {
+    return "link";
+  }
+  if (type === "Directory") {
+    return "folder";
+  }
+  return FILE_TYPES.includes(type) ? "file" : "special file";
 }
 
 /** The local path for a name in the archive. Each step to it from the root is a real folder. */

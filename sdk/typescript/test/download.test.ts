@@ -73,3 +73,23 @@ describe("a download from a hostile guest", () => {
     assert.equal(fs.statSync(join(ground.destination, "tool")).mode & 0o7777, 0o700);
   });
 });
+
+describe("a download onto what is there", () => {
+  const tops: Record<string, HeaderData> = {
+    file: { path: "top" },
+    folder: TOP,
+    link: { path: "top", type: "SymbolicLink", linkpath: "outside/precious" },
+  };
+  for (const [present, first] of Object.entries(tops)) {
+    test(`takes only a ${present} onto a ${present}`, async (t) => {
+      const ground = new Ground();
+      await ground.download(t, [first]);
+      const before = fs.lstatSync(ground.destination);
+      for (const other of Object.values(tops).filter((top) => top !== first)) {
+        await assert.rejects(ground.download(t, [other]), { code: "wrong_file_type" });
+        assert.deepEqual(fs.lstatSync(ground.destination), before);
+      }
+      await ground.download(t, [first]);
+    });
+  }
+});

@@ -58,7 +58,7 @@ class Endpoint:
         self.host = parts.hostname
         self._port = parts.port or (443 if self.tls else 80)
         self.is_local = _is_loopback(self.host)
-        self.prefix = parts.path.rstrip("/") + "/v1"
+        self.prefix = parts.path.rstrip("/").removesuffix("/v1") + "/v1"
         self.headers = f"Host: {parts.netloc}\r\n"
 
     def dial(self, *, may_stall: bool = False) -> socket.socket:
@@ -85,7 +85,7 @@ class Endpoint:
 
 
 def _authorization(api_key: str) -> str:
-    key = api_key.strip()
+    key = api_key.removeprefix("\ufeff").strip()
     if not key.isprintable():
         raise BerthError("the API key has a control character", "invalid_argument", "check BERTH_API_KEY")
     return f"Authorization: Bearer {key}\r\n"

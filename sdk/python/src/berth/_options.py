@@ -121,3 +121,10 @@ def command_body(
     body["id"] = os.urandom(12).hex() if id is None else id
     body["command"] = words(command)
     return body
+
+
+def terminal_size(terminal: object) -> dict[str, int]:
+    size = (24, 80) if terminal is True else terminal
+    if not isinstance(size, (tuple, list)) or [type(number) for number in size] != [int, int]:
+        raise TypeError(f"terminal cannot be {terminal!r}; give (rows, columns), or True for 24 by 80")
+    return {"rows": size[0], "columns": size[1]}

@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import socket
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable
 from typing import Any, Callable, Protocol, TypeVar, Union
 
 from ._endpoint import CONNECT_TIMEOUT, Endpoint
@@ -195,6 +195,10 @@ async def notify(callback: Callable[[T], object], value: T) -> None:
     result = callback(value)
     if inspect.isawaitable(result):
         await result
+
+
+def can_read(source: object) -> bool:
+    return isinstance(source, (memoryview, Iterable, AsyncIterable)) or hasattr(source, "read")
 
 
 async def items(source: Any) -> AsyncIterator[bytes | str]:

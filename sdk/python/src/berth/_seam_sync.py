@@ -83,6 +83,10 @@ def notify(callback: Callable[[T], object], value: T) -> None:
     callback(value)
 
 
+def can_read(source: object) -> bool:
+    return isinstance(source, (memoryview, Iterable)) or hasattr(source, "read")
+
+
 def items(source: Any) -> Iterator[bytes | str]:
     """The blocks of a file as they become ready, or the items of an iterable."""
     read = getattr(source, "read1", None) or getattr(source, "read", None)

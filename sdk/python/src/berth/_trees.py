@@ -30,13 +30,41 @@ def unpack(source: IO[bytes], target: Path) -> None:
         with tarfile.open(fileobj=source, mode="r:", errorlevel=1) as archive:
             members = archive.getmembers()
             if members and members[0].isdir():
+                _check_kind(target, "folder")
                 _unpack_folder(archive, members, target)
             elif members and members[0].isfile():
+                _check_kind(target, "file")
                 _unpack_file(archive, members[0], target)
+            elif members and members[0].issym():
+                _check_kind(target, "link")
+                _unpack_link(members[0], target)
             else:
-                raise tarfile.TarError("it is neither a file nor a folder")
+                raise tarfile.TarError("it is no file, folder or link")
     except (tarfile.TarError, KeyError, ValueError) as error:
         raise BerthError(f"the download to {target} is refused: {error}", "copy_failed") from error
+
+
+def _check_kind(target: Path, kind: str) -> None:
+    present = _kind_of(target)
+    if present not in (None, kind):
+        cause = f"{target} is a {present}, and the guest's path is a {kind}"
+        raise BerthError(cause, "wrong_file_type", "download to another path, or remove that one first")
+
+
+def _kind_of(path: Path) -> str | None:
+    if path.is_symlink():
+        return "link"
+    if path.is_dir():
+        return "folder"
+    if path.is_file():
+        return "file"
+    return "special file" if path.exists() else None
+
+
+def _unpack_link(member: tarfile.TarInfo, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    target.symlink_to(member.linkname)
 
 
 def _unpack_file(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Set
 
 from .._errors import BerthError, Cut, protocol_error
-from .._seam_async import AsyncSource, items, sleep
+from .._seam_async import AsyncSource, can_read, items, sleep
 from .._wire import BYTES_TYPE, Bytes, Request, query
 from .caller import AsyncCaller
 
 ENDED_CODES = ("input_closed", "process_ended")
+
+
+def check_source(name: str, source: object) -> None:
+    """Refuses what is no data, as far as that shows without reading it."""
+    if isinstance(source, (list, tuple)):
+        for item in source:
+            if not isinstance(item, (bytes, bytearray, memoryview, str)):
+                raise TypeError(f"{name} has an item of type {type(item).__name__}; give items of bytes or str")
+    elif isinstance(source, (Mapping, Set)) or not can_read(source):
+        remedy = "give bytes, a str (such as from json.dumps), an open file, or an iterable of bytes or str"
+        raise TypeError(f"{name} cannot be of type {type(source).__name__}; {remedy}")
 
 
 def as_bytes(data: Bytes | str) -> memoryview:

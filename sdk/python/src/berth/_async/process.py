@@ -15,7 +15,7 @@ from .._results import Chunk, ExitStatus, exit_status
 from .._seam_async import AsyncLock, AsyncSource, sleep
 from .._wire import Request, escape, query
 from .caller import AsyncCaller
-from .input import ENDED_CODES, AsyncInputWriter, blocks
+from .input import ENDED_CODES, AsyncInputWriter, blocks, check_source
 from .output import AsyncOutputReader
 
 _LONGEST_POLL = 10.0
@@ -56,6 +56,7 @@ class AsyncProcess:
 
     async def write(self, data: AsyncSource) -> None:
         """Adds to its input, and returns once the guest has all. It must have been spawned with `stdin=True`."""
+        check_source("data", data)
         async with self._input_lock:
             writer = AsyncInputWriter(self._caller, self._path)
             # Another handle may have written since this one did, and bytes sent at an old offset would be skipped.

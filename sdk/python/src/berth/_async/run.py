@@ -11,7 +11,7 @@ from .._results import RunResult
 from .._seam_async import AsyncBackground, AsyncSource, notify
 from .._wire import escape
 from .caller import AsyncCaller
-from .input import ENDED_CODES, AsyncInputWriter, blocks
+from .input import ENDED_CODES, AsyncInputWriter, blocks, check_source
 from .output import AsyncOutputReader
 
 OutputCallback = Callable[[bytes], object]
@@ -31,6 +31,7 @@ async def run_command(
     reader = AsyncOutputReader(caller, path, 0, 0, True)
     feeder = None
     if stdin is not None:
+        check_source("stdin", stdin)
         command["stdin"] = True
         feeder = AsyncFeeder(caller, path, stdin)
         reader.on_event = feeder.attend

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 from .._errors import SandboxNotFoundError
 from .._lease import Renewer, lease_request, lease_seconds
 from .._log import log
-from .._options import Command, CreateOptions, UpdateOptions, command_body, create_body, given, update_body
+from .._options import (
+    Command,
+    CreateOptions,
+    UpdateOptions,
+    command_body,
+    create_body,
+    given,
+    terminal_size,
+    update_body,
+)
 from .._records import ChannelInfo, Event, ImageInfo, ProcessInfo, SandboxInfo, SnapshotInfo, Stats
 from .._results import RunResult
 from .._seam_async import AsyncSource, AsyncTunnel
@@ -145,18 +154,21 @@ class AsyncSandbox:
         command: Command,
         *,
         stdin: bool = False,
-        terminal: tuple[int, int] | None = None,
+        terminal: bool | tuple[int, int] | None = None,
         timeout: float | None = None,
         env: Mapping[str, str] | None = None,
         workdir: str | None = None,
         user: str | None = None,
         id: str | None = None,
     ) -> AsyncProcess:
-        """Starts a command, whose output is recorded. One `id` starts once. `terminal` is (rows, columns)."""
+        """Starts a command, whose output is recorded. One `id` starts once.
+
+        `terminal` is (rows, columns), or True for 24 by 80.
+        """
         body = command_body(command, id, env, workdir, user, timeout)
         body["stdin"] = stdin
-        if terminal is not None:
-            body["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
+        if terminal is not None and terminal is not False:
+            body["terminal"] = terminal_size(terminal)
         await self._caller.call(Request("POST", "/processes", JSON_TYPE, to_json(body)))
         return self.process(body["id"])
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import IO, Union
 
 from .. import _trees
-from .._errors import BerthError, MissingFileError
+from .._errors import BerthError
 from .._records import FileEntry
 from .._seam_sync import Source, blocking, sleep
 from .._wire import BYTES_TYPE, TAR_TYPE, Bytes, FileBody, Request, query
 from .caller import Caller
-from .input import as_bytes, blocks
+from .input import as_bytes, blocks, check_source
 from .watch import Watch
 
 AnyPath = Union[str, os.PathLike[str]]
@@ -54,6 +54,7 @@ class Files:
 
     def write(self, path: AnyPath, data: Source, *, mode: int | None = None, user: str | None = None) -> FileEntry:
         """Makes the parents, and replaces the file once all has arrived. After a cut it starts over."""
+        check_source("data", data)
         route = _route("/content", path, user, mode=mode)
         if isinstance(data, (bytes, bytearray, memoryview, str)):
             return self._put(route, as_bytes(data))
@@ -70,8 +71,10 @@ class Files:
     def exists(self, path: AnyPath, *, user: str | None = None) -> bool:
         try:
             self.stat(path, user=user)
-        except MissingFileError:
-            return False
+        except BerthError as error:
+            if error.code in ("no_such_file", "wrong_file_type"):
+                return False
+            raise
         return True
 
     def list(self, path: AnyPath = ".", *, depth: int = 1, user: str | None = None) -> builtins.list[FileEntry]:
@@ -104,7 +107,7 @@ class Files:
             self._caller.call(Request("PUT", _route("/tree", path, user), TAR_TYPE, FileBody(archive, 0)))
 
     def download(self, path: AnyPath, local: AnyPath, *, user: str | None = None) -> None:
-        """Makes `local` a copy of a file or folder. Links stay links, and none is followed."""
+        """Makes `local` a copy of a file, folder or link, unless it is there as another kind. No link is followed."""
         request = Request("GET", _route("/tree", path, user))
         patience = self._caller.patience()
         while True:

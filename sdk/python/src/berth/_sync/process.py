@@ -16,7 +16,7 @@ from .._results import Chunk, ExitStatus, exit_status
 from .._seam_sync import Lock, Source, sleep
 from .._wire import Request, escape, query
 from .caller import Caller
-from .input import ENDED_CODES, InputWriter, blocks
+from .input import ENDED_CODES, InputWriter, blocks, check_source
 from .output import OutputReader
 
 _LONGEST_POLL = 10.0
@@ -57,6 +57,7 @@ class Process:
 
     def write(self, data: Source) -> None:
         """Adds to its input, and returns once the guest has all. It must have been spawned with `stdin=True`."""
+        check_source("data", data)
         with self._input_lock:
             writer = InputWriter(self._caller, self._path)
             # Another handle may have written since this one did, and bytes sent at an old offset would be skipped.

@@ -12,7 +12,7 @@ from .._results import RunResult
 from .._seam_sync import Background, Source, notify
 from .._wire import escape
 from .caller import Caller
-from .input import ENDED_CODES, InputWriter, blocks
+from .input import ENDED_CODES, InputWriter, blocks, check_source
 from .output import OutputReader
 
 OutputCallback = Callable[[bytes], object]
@@ -32,6 +32,7 @@ def run_command(
     reader = OutputReader(caller, path, 0, 0, True)
     feeder = None
     if stdin is not None:
+        check_source("stdin", stdin)
         command["stdin"] = True
         feeder = Feeder(caller, path, stdin)
         reader.on_event = feeder.attend
