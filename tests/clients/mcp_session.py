@@ -57,7 +57,7 @@ async def processes(tools):
     whole = "".join(f"é{number}\n" for number in range(1, 10001))
     ran = await tools.ok("run", sandbox="a", command="seq 10000 | sed s/^/é/", wait_seconds=300)
     head, offset, tail = re.split(r"\n\[bytes (\d+) to \d+ are left out; .*\]\n", ran["stdout"])
-    assert whole.startswith(head) and whole.endswith(tail[1:]) and len(ran["stdout"]) < 17000
+    assert whole.startswith(head) and whole.endswith(tail) and len(ran["stdout"]) < 17000
     offset = int(offset)
     while offset < ran["stdout_bytes"]:
         page = await tools.ok("read_output", sandbox="a", process=ran["process"], stdout_offset=offset)

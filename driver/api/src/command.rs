@@ -49,7 +49,7 @@ pub struct Caps {
     #[arg(long, value_name = "N")]
     pub max_cpus: Option<u32>,
     /// Start none that would take those which run past this much memory
-    #[arg(long, value_name = "SIZE", value_parser = text::size)]
+    #[arg(long, value_name = "SIZE", value_parser = memory_cap)]
     pub max_memory: Option<u64>,
 }
 
@@ -73,6 +73,12 @@ pub struct Permits {
     /// Let their sandboxes and pulls reach private addresses and the host
     #[arg(long, requires = "listen")]
     pub allow_private: bool,
+}
+
+fn memory_cap(size: &str) -> anyhow::Result<u64> {
+    let bytes = text::size(size)?;
+    anyhow::ensure!(bytes >= 128 << 20, "no sandbox fits in {bytes} bytes; write a size such as 4G");
+    Ok(bytes)
 }
 
 pub fn command() -> clap::Command {

@@ -21,7 +21,8 @@ pub fn describe(path: &str, error: &anyhow::Error) -> String {
     };
     let (code, remedy) = match kind.unwrap_or(ErrorKind::Other) {
         ErrorKind::NotFound => (Code::NoSuchFile, "check the path"),
-        ErrorKind::NotADirectory | ErrorKind::IsADirectory | ErrorKind::AlreadyExists => {
+        ErrorKind::NotADirectory => (Code::WrongFileType, "check that it is a folder where the path has one"),
+        ErrorKind::IsADirectory | ErrorKind::AlreadyExists => {
             (Code::WrongFileType, "remove what is in the way, or name another path")
         }
         ErrorKind::DirectoryNotEmpty => (Code::FolderNotEmpty, "remove it recursively"),

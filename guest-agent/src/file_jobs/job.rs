@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use berth_protocol::{FileAction, FileJob};
 use berth_runtime::copy::{self, Owner};
 use nix::unistd::{getegid, geteuid};
@@ -38,8 +38,7 @@ fn act(path: &Path, action: FileAction, input: impl Read, reports: &mut Reports<
         }
         FileAction::Move { to } => {
             path.symlink_metadata()?;
-            make_parent(&to)?;
-            fs::rename(path, &to)?;
+            make_parent(&to).and_then(|()| fs::rename(path, &to)).with_context(|| format!("moving it to {to}"))?;
             reports.stat(Path::new(&to))?;
         }
         FileAction::Remove { recursive } => match path.symlink_metadata()?.is_dir() {

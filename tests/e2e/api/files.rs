@@ -49,6 +49,7 @@ fn files_are_read_and_written_with_a_users_rights_and_a_cut_write_changes_nothin
     write("/small/file", &data[..200_000]).refused(422, "guest_full", "larger disk");
     assert_eq!(call("GET", "/list?path=/small").json(200), json!([]));
     call("GET", "/content?path=/dev/zero").refused(409, "wrong_file_type", "no regular file");
+    write("/ann/file&mode=0644", b"x").refused(400, "invalid_argument", "decimal");
     write("/ann", b"x").refused(409, "wrong_file_type", "a folder");
     call("DELETE", "?path=/ann").refused(409, "folder_not_empty", "recursively");
     call("GET", "/stat?path=a%00").refused(400, "invalid_argument", "zero byte");

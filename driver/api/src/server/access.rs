@@ -20,7 +20,9 @@ impl Key {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let remedy = format!("put one in {KEY_VARIABLE} or --key-file, such as the output of `openssl rand -hex 32`");
         let text = match file {
-            Some(path) => user_input::read(path)?,
+            Some(path) => {
+                user_input::read(path).map_err(|error| anyhow::anyhow!("cannot read the key in {error}; {remedy}"))?
+            }
             None => std::env::var(KEY_VARIABLE).ok().with_context(|| format!("--listen needs a key; {remedy}"))?,
         };
         let key = text.trim();

@@ -69,6 +69,9 @@ fn own_remedy(code: Code) -> Option<&'static str> {
         Code::Paused => "resume it",
         Code::CommandNotFound => "install it, or give its whole path",
         Code::NoSuchWorkdir => "name another workdir",
+        Code::Stopping => "wait until it has stopped, and start it",
+        Code::ProcessEnded => "read its status",
+        Code::ConnectionRefused => "start a server on that port first",
         Code::InputBusy => "wait until it has finished",
         Code::ChannelLost => "ask again, from the offsets that you have reached",
         _ => return None,
@@ -81,6 +84,12 @@ fn usual_remedy(code: Code) -> &'static str {
         status if status.is_server_error() => "have the server's operator run `berth doctor`",
         _ => "change the request",
     }
+}
+
+/// `--disk-only` is `disk_only` here.
+fn with_fields_for_flags(remedy: &str) -> String {
+    let word = |word: &str| word.strip_prefix("--").map_or(word.into(), |flag| flag.replace('-', "_"));
+    remedy.split(' ').map(word).collect::<Vec<String>>().join(" ")
 }
 
 impl From<&Error> for ErrorBody {
@@ -97,13 +106,13 @@ impl From<&Error> for ErrorBody {
             Some(at) => (&text[..at], &text[at + 2..]),
             None => (&text[..], usual_remedy(code)),
         };
-        let remedy = own_remedy(code).unwrap_or(remedy);
-        Self {
-            code: code.name().into(),
-            message: format!("{cause}; {remedy}"),
-            cause: cause.into(),
-            remedy: remedy.into(),
-        }
+        let remedy = match own_remedy(code) {
+            Some(own) => own.into(),
+            // That one names an option of the server's.
+            None if code == Code::NotAllowed => remedy.into(),
+            None => with_fields_for_flags(remedy),
+        };
+        Self { code: code.name().into(), message: format!("{cause}; {remedy}"), cause: cause.into(), remedy }
     }
 }
 

@@ -128,7 +128,8 @@ impl Remote {
             _ if address.ip().to_canonical().is_loopback() || arguments.no_tls => None,
             _ => bail!("{address} is not on loopback; give --tls-cert and --tls-key, or accept the risk with --no-tls"),
         };
-        let listener = accept::listen_tcp(address).with_context(|| format!("cannot listen on {address}"))?;
+        let listener = accept::listen_tcp(address)
+            .map_err(|error| anyhow::anyhow!("cannot listen on {address}: {error}; give --listen another port"))?;
         listener.set_nonblocking(true)?;
         Ok(Self { listener: TcpListener::from_std(listener)?, key, tls })
     }

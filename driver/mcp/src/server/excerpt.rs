@@ -87,8 +87,10 @@ impl Output<'_> {
         let next = head.range.end;
         if has_middle && next < end {
             let tail = self.read(next.max(end - PAGE / 2), PAGE / 2).await?;
+            // It may begin inside a character.
+            let rest = tail.text.trim_start_matches(char::REPLACEMENT_CHARACTER);
             let how = format!("read_output with {stream}_offset={next} has them");
-            text += &format!("\n[bytes {next} to {} are left out; {how}]\n{}", tail.range.start, tail.text);
+            text += &format!("\n[bytes {next} to {} are left out; {how}]\n{rest}", tail.range.start);
         }
         Ok((text, next))
     }

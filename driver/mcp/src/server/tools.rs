@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_client::{
-    Code, Error, Exec, FileEntry, FileKind, Files, Offsets, ProcessId, ProcessSpec, Result, Sandbox, View, WindowSize,
+    Code, Error, Exec, FileEntry, FileKind, Files, Offsets, ProcessId, ProcessSpec, Refusal, Result, Sandbox, View,
+    WindowSize,
 };
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock, Implementation, ServerCapabilities, ServerConfig};
@@ -31,7 +32,22 @@ pub struct Tools(pub Arc<Fleet>);
 async fn answer(work: impl Future<Output = Result<Value>>) -> CallToolResult {
     match work.await {
         Ok(value) => CallToolResult::structured(value),
-        Err(error) => CallToolResult::error(vec![ContentBlock::text(format!("{}: {error}", error.code()))]),
+        Err(error) => CallToolResult::error(vec![ContentBlock::text(format!("{}: {}", error.code(), explain(&error)))]),
+    }
+}
+
+/// An agent cannot run berth's commands, which the usual remedies name.
+fn explain(error: &Error) -> String {
+    match error {
+        Error::Refused(Refusal::NoSuchProcess(id)) => {
+            format!("there is no process {id}; give an id that run has given")
+        }
+        Error::ChannelLost { close, .. } | Error::Disconnected { close, .. } => {
+            format!(
+                "the call was cut off ({close}), and may have had its effect; call again, which starts the sandbox if need be"
+            )
+        }
+        _ => error.to_string(),
     }
 }
 

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use berth_client::{Code, Error, FileEntry, FileEvent, FileReport, FileStream, Files, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use utoipa::IntoParams;
 
 use crate::server::error::Answer;
@@ -78,7 +78,17 @@ pub async fn read_file(
 #[into_params(parameter_in = Query)]
 pub struct Mode {
     /// In decimal: 493 is `rwxr-xr-x`.
+    #[serde(default, deserialize_with = "decimal")]
     mode: Option<u32>,
+}
+
+/// Whoever writes 0644 means octal.
+fn decimal<'de, D: Deserializer<'de>>(field: D) -> Result<Option<u32>, D::Error> {
+    let text = String::deserialize(field)?;
+    match text.parse::<u32>() {
+        Ok(mode) if mode.to_string() == text => Ok(Some(mode)),
+        _ => Err(serde::de::Error::custom("it is a decimal number with no leading zero, such as 420 for 0o644")),
+    }
 }
 
 /// Makes a file's parents, and replaces it once all of the body has arrived
