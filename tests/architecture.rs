@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each crate's folder, and the crates that it may use. `docs/architecture.md` draws the same.
-const CRATES: [(&str, &[&str]); 17] = [
+const CRATES: [(&str, &[&str]); 18] = [
     ("guest-agent/protocol", &[]),
     ("guest-agent/runtime", &["protocol"]),
     ("guest-agent", &["protocol", "runtime"]),
@@ -20,7 +20,8 @@ const CRATES: [(&str, &[&str]); 17] = [
     ("driver/client", &["image", "model", "protocol", "runtime", "store", "tls"]),
     ("driver/cli", &["client", "runtime"]),
     ("driver/openshell", &["client", "runtime"]),
-    ("driver/api", &["client", "runtime"]),
+    ("driver/serving", &["client", "runtime"]),
+    ("driver/api", &["client", "runtime", "serving"]),
     ("driver/mcp", &["client"]),
     (
         "driver",

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use berth_client::text;
+use berth_serving::{Caps, Permits};
 use clap::Args;
 
 pub const COMMAND: &str = "api";
@@ -28,6 +28,12 @@ pub struct ApiArgs {
     /// Serve plain HTTP off loopback, where anyone on the way can read the key
     #[arg(long, requires = "listen", conflicts_with = "tls_cert")]
     pub no_tls: bool,
+    /// Also serve E2B's protocol there, and print the variables that point its SDKs to it
+    #[arg(long, requires = "listen")]
+    pub e2b: bool,
+    /// The domain of its sandboxes' ports [default: berth.localhost, with the port of --listen]
+    #[arg(long, value_name = "DOMAIN[:PORT]", requires = "e2b")]
+    pub e2b_domain: Option<String>,
     /// End when this process does
     #[arg(long, value_name = "PID")]
     pub end_with: Option<i32>,
@@ -38,47 +44,6 @@ pub struct ApiArgs {
     pub caps: Caps,
     #[command(flatten)]
     pub permits: Permits,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
-pub struct Caps {
-    /// Make no sandbox while there are this many
-    #[arg(long, value_name = "N")]
-    pub max_sandboxes: Option<usize>,
-    /// Start none that would take those which run past this many CPUs
-    #[arg(long, value_name = "N")]
-    pub max_cpus: Option<u32>,
-    /// Start none that would take those which run past this much memory
-    #[arg(long, value_name = "SIZE", value_parser = memory_cap)]
-    pub max_memory: Option<u64>,
-}
-
-#[derive(Debug, Clone, Default, Args)]
-pub struct Permits {
-    /// Let callers over TCP share what is in this folder
-    #[arg(long, value_name = "DIR", requires = "listen")]
-    pub allow_share: Vec<PathBuf>,
-    /// Let them use images from the host's files and its Docker
-    #[arg(long, requires = "listen")]
-    pub allow_image_files: bool,
-    /// Let them choose a kernel, or the emulated engine
-    #[arg(long, requires = "listen")]
-    pub allow_kernels: bool,
-    /// Let them publish ports on the host
-    #[arg(long, requires = "listen")]
-    pub allow_ports: bool,
-    /// Let them use the value of this variable as a secret
-    #[arg(long, value_name = "NAME", requires = "listen")]
-    pub allow_variable: Vec<String>,
-    /// Let their sandboxes and pulls reach private addresses and the host
-    #[arg(long, requires = "listen")]
-    pub allow_private: bool,
-}
-
-fn memory_cap(size: &str) -> anyhow::Result<u64> {
-    let bytes = text::size(size)?;
-    anyhow::ensure!(bytes >= 128 << 20, "no sandbox fits in {bytes} bytes; write a size such as 4G");
-    Ok(bytes)
 }
 
 pub fn command() -> clap::Command {

@@ -1,7 +1,7 @@
 //! Single files of a sandbox that runs, which its agent reads and writes.
 
 use berth_model::{Capability, Code, Error, ProcessEvent, Result, Stream};
-use berth_protocol::{CopyJob, FileAction, FileEntry, FileJob, FileReport, MAX_DATA, MAX_LISTED};
+use berth_protocol::{CopyJob, FileAction, FileEntry, FileJob, FileReport, MAX_DATA, MAX_LISTED, UserAttributes};
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt};
 
@@ -14,12 +14,15 @@ use crate::sandbox::Sandbox;
 const MAX_PATH: usize = 4095;
 /// The most that the paths of one listing may take.
 const MAX_LISTING: usize = 64 << 20;
+/// What ext4 has room for, less its own part.
+const MAX_ATTRIBUTES: usize = 3 << 10;
 
 /// A sandbox's files, with the rights of one of its users. A path may be relative to its working folder.
 #[derive(Debug, Clone)]
 pub struct Files {
     sandbox: Sandbox,
     user: Option<String>,
+    owner: Option<String>,
 }
 
 /// What comes from a job: reports, and then any contents. Dropping it ends the job.
@@ -48,18 +51,28 @@ fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
     Ok(mode)
 }
 
+fn attribute_bytes(attributes: &UserAttributes) -> usize {
+    // About what ext4 adds to each.
+    attributes.iter().map(|(name, value)| name.len() + value.len() + 24).sum()
+}
+
 impl Sandbox {
     /// Without a user, they are those of the sandbox's own.
     pub async fn files(&self, user: Option<String>) -> Result<Files> {
         self.require_of_guest(Capability::Files).await?;
-        Ok(Files { sandbox: self.clone(), user })
+        Ok(Files { sandbox: self.clone(), user, owner: None })
     }
 }
 
 impl Files {
+    /// What the result writes or makes is given to this user, which takes root's rights.
+    pub fn giving_to(self, owner: String) -> Self {
+        Self { owner: Some(owner), ..self }
+    }
     async fn start(&self, path: &str, action: FileAction) -> Result<FileStream> {
         check_path(path)?;
-        let job = CopyJob::File(FileJob { path: path.into(), user: self.user.clone(), action });
+        let job =
+            CopyJob::File(FileJob { path: path.into(), user: self.user.clone(), owner: self.owner.clone(), action });
         Ok(FileStream { helper: self.sandbox.start_job(job).await?, unread: BytesMut::new(), complaint: Vec::new() })
     }
 
@@ -82,6 +95,7 @@ impl Files {
             let FileReport::Entry(entry) = report else { return Err(not_understood()) };
             bytes += entry.path.len() + entry.owner.len() + entry.group.len();
             bytes += entry.link_target.as_ref().map_or(0, String::len);
+            bytes += entry.resolved.as_ref().map_or(0, |(path, _)| path.len()) + attribute_bytes(&entry.attributes);
             if entries.len() == MAX_LISTED || bytes > MAX_LISTING {
                 return Err(Error::new(Code::LimitReached, "the listing exceeds the limit of 64 MiB; list a part"));
             }
@@ -120,7 +134,23 @@ impl Files {
 
     /// Makes the file's parents, and replaces it once all of `data` has arrived.
     pub async fn write(&self, path: &str, mode: Option<u32>, data: impl AsyncBufRead + Unpin) -> Result<FileEntry> {
-        let stream = self.start(path, FileAction::Write { mode: check_mode(mode)? }).await?;
+        self.write_with(path, mode, UserAttributes::new(), data).await
+    }
+
+    /// As [`Files::write`]. The file has these attributes, and none that it had before.
+    pub async fn write_with(
+        &self,
+        path: &str,
+        mode: Option<u32>,
+        attributes: UserAttributes,
+        data: impl AsyncBufRead + Unpin,
+    ) -> Result<FileEntry> {
+        if attribute_bytes(&attributes) > MAX_ATTRIBUTES {
+            return Err(Error::invalid(
+                "a file's attributes exceed the limit of 3 KiB; put them in a file of their own",
+            ));
+        }
+        let stream = self.start(path, FileAction::Write { mode: check_mode(mode)?, attributes }).await?;
         let send = send(data, stream.helper.input(), Framing::Pieces);
         while_sending(send, stream.only_entry()).await
     }
@@ -186,6 +216,14 @@ impl FileStream {
         }
     }
 
+    /// Has a watch report [`FileReport::CaughtUp`], after every change that has been made by now.
+    pub async fn ask_to_catch_up(&mut self) {
+        let mut input = self.helper.input();
+        if let Err(error) = input.write_all(&[0]).await.and(input.flush().await) {
+            tracing::debug!(%error, "a watch has ended, and its reports tell why");
+        }
+    }
+
     async fn entry(&mut self) -> Result<FileEntry> {
         match self.next_report().await? {
             Some(FileReport::Entry(entry)) => Ok(entry),
@@ -226,6 +264,7 @@ impl FileStream {
         let (name, message) = complaint.trim().split_once(' ')?;
         let codes = [
             NoSuchFile,
+            NoSuchUser,
             WrongFileType,
             FolderNotEmpty,
             FileDenied,

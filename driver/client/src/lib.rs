@@ -37,10 +37,11 @@ mod volumes;
 pub use berth_image as image;
 pub use berth_model::*;
 pub use berth_protocol::{
-    FileEntry, FileEvent, FileKind, FileReport, HEADER_LEN, MAX_DATA, PerStream, SESSION_VARIABLE,
+    FileEntry, FileEvent, FileKind, FileReport, HEADER_LEN, MAX_DATA, PerStream, SESSION_VARIABLE, UserAttributes,
+    accounts,
 };
 pub use berth_store::output::Times;
-pub use berth_store::{AtomicWrite, packaged_mke2fs, random, receipts};
+pub use berth_store::{AtomicWrite, Notes, packaged_mke2fs, random, receipts};
 pub use client::{Client, Creation, Pull};
 pub use commit::{ChangeKind, FileChange};
 pub use events::Events;
@@ -51,6 +52,7 @@ pub use lease::check_lease;
 pub use process::{Exec, Output, Process, Streams};
 pub use sandbox::{Forward, Sandbox};
 pub use settings::Settings;
+pub use snapshot::Adjust;
 pub use spec::check_options;
 pub use trees::TaskInfo;
 pub use tunnel::Tunnel;

@@ -37,13 +37,15 @@ pub struct Settings {
     pub log: LogLevel,
     pub registry_mirrors: Vec<Mirror>,
     pub proxy: Option<Proxy>,
+    /// The image or snapshot for which each of these ids stands in E2B's API.
+    pub e2b_templates: BTreeMap<String, String>,
 }
 
 #[rustfmt::skip]
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 21] = [
     "home", "program", "engine", "kernel", "busybox", "cpus", "memory", "disk", "net", "resolvers", "insecure_registries",
     "max_image_size", "supervisor", "supervisor_image", "gateway_allow", "keep_running", "metrics", "log",
-    "registry_mirrors", "proxy",
+    "registry_mirrors", "proxy", "e2b_templates",
 ];
 
 fn bad_setting(place: impl Display, why: impl Display) -> Error {
@@ -98,6 +100,7 @@ impl Settings {
             log: LogLevel::default(),
             registry_mirrors: Vec::new(),
             proxy: None,
+            e2b_templates: BTreeMap::new(),
         })
     }
 
@@ -147,6 +150,10 @@ impl Settings {
             }
             "insecure_registries" => self.insecure_registries = list(value).map(Into::into).collect(),
             "registry_mirrors" => self.registry_mirrors = list(value).map(str::parse).collect::<Result<_, _>>()?,
+            "e2b_templates" => {
+                let aliases = list(value).map(alias).collect::<Option<_>>();
+                self.e2b_templates = aliases.ok_or_else(|| expected("a list such as base=python:3.12"))?;
+            }
             "max_image_size" => self.max_image_size = text::size(value)?,
             "supervisor" => self.supervisor = Some(path(written)?),
             "supervisor_image" => self.supervisor_image = value.into(),
@@ -195,6 +202,12 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
+fn alias(text: &str) -> Option<(String, String)> {
+    let (name, target) = text.split_once('=')?;
+    let (name, target) = (name.trim(), target.trim());
+    (!name.is_empty() && !target.is_empty()).then(|| (name.into(), target.into()))
+}
+
 fn resolver(text: &str) -> Option<SocketAddr> {
     match text.parse::<IpAddr>() {
         Ok(address) => Some(SocketAddr::new(address, 53)),
@@ -215,6 +228,9 @@ fn flatten(value: &toml::Value) -> String {
     match value {
         toml::Value::String(text) => text.clone(),
         toml::Value::Array(items) => items.iter().map(flatten).collect::<Vec<_>>().join(","),
+        toml::Value::Table(pairs) => {
+            pairs.iter().map(|(name, value)| format!("{name}={}", flatten(value))).collect::<Vec<_>>().join(",")
+        }
         other => other.to_string(),
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use berth_model::call::{Boot, BootKind, Call, KeeperSignal};
 use berth_model::{
-    Capability, Code, DiskKind, EngineChoice, Error, Name, OnDisconnect, Result, SnapshotInfo, Spec, View, at,
+    Capability, Code, DiskKind, EngineChoice, Error, Name, OnDisconnect, Options, Result, SnapshotInfo, Spec, View, at,
 };
 use berth_store::output::OutputWriter;
 use berth_store::records::SnapshotDescription;
@@ -16,7 +16,10 @@ use crate::client::{Client, Settled};
 use crate::launch::{abandon_if, first_call};
 use crate::sandbox::Sandbox;
 use crate::secrets::{self, copy_authority_key};
-use crate::spec::{new_id, now};
+use crate::spec::{check_options, new_id, now};
+
+/// Changes a copy's options before it runs. A saved memory fits only the CPUs, memory, disk and mounts that it had.
+pub type Adjust<'a> = &'a (dyn Fn(&mut Options) + Sync);
 
 fn damaged(what: &str) -> Error {
     Error::new(Code::Damaged, format!("{what}; remove it and take another"))
@@ -53,6 +56,15 @@ impl Client {
         self.publish(name, self.stage_disk(sandbox)).await
     }
 
+    /// As the two above, but any snapshot of that name gives way once the new one has been taken.
+    pub async fn snapshot_over(&self, sandbox: &Sandbox, name: &Name, disk_only: bool) -> Result {
+        let staging = if disk_only { self.stage_disk(sandbox.name()).await } else { self.stage(sandbox, false).await }?;
+        if self.home().snapshots().exists(name)? {
+            self.remove_snapshot(name)?;
+        }
+        self.publish(name, async { Ok(staging) }).await
+    }
+
     async fn publish(&self, name: &Name, stage: impl Future<Output = Result<Staging>>) -> Result {
         let snapshots = self.home().snapshots();
         if snapshots.exists(name)? {
@@ -65,20 +77,33 @@ impl Client {
 
     /// Resumes a snapshot as a new sandbox, or in place of the one that it was taken of.
     pub async fn restore(&self, snapshot: &Name, name: &Name) -> Result<Sandbox> {
-        self.resume(&self.home().snapshots().open(snapshot)?, name, Purpose::Restore).await
+        self.restore_with(snapshot, name, &|_| {}).await
+    }
+
+    pub async fn restore_with(&self, snapshot: &Name, name: &Name, adjust: Adjust<'_>) -> Result<Sandbox> {
+        self.resume(&self.home().snapshots().open(snapshot)?, name, Purpose::Restore, adjust).await
     }
 
     /// Makes copies of a running sandbox, which share its memory until they write to it. It makes all or none.
     pub async fn fork(&self, sandbox: &Sandbox, names: &[Name]) -> Result<Vec<Sandbox>> {
-        self.fork_from(names, self.stage(sandbox, false)).await
+        self.fork_with(sandbox, names, &|_| {}).await
+    }
+
+    pub async fn fork_with(&self, sandbox: &Sandbox, names: &[Name], adjust: Adjust<'_>) -> Result<Vec<Sandbox>> {
+        self.fork_from(names, self.stage(sandbox, false), adjust).await
     }
 
     /// Boots new sandboxes on copies of a sandbox's disk, whether or not that runs. It makes all or none.
     pub async fn fork_disk(&self, sandbox: &Name, names: &[Name]) -> Result<Vec<Sandbox>> {
-        self.fork_from(names, self.stage_disk(sandbox)).await
+        self.fork_from(names, self.stage_disk(sandbox), &|_| {}).await
     }
 
-    async fn fork_from(&self, names: &[Name], stage: impl Future<Output = Result<Staging>>) -> Result<Vec<Sandbox>> {
+    async fn fork_from(
+        &self,
+        names: &[Name],
+        stage: impl Future<Output = Result<Staging>>,
+        adjust: Adjust<'_>,
+    ) -> Result<Vec<Sandbox>> {
         for (index, name) in names.iter().enumerate() {
             if self.open(name).is_ok() || names[..index].contains(name) {
                 return Err(Error::NameTaken(name.clone()));
@@ -88,7 +113,7 @@ impl Client {
         let mut forks = Forks(Vec::new());
         for name in names {
             let purpose = if Some(name) == names.last() { Purpose::LastFork } else { Purpose::Fork };
-            match self.resume(&SavedMachine::at(staging.path()), name, purpose).await {
+            match self.resume(&SavedMachine::at(staging.path()), name, purpose, adjust).await {
                 Ok(fork) => forks.0.push(fork),
                 Err(error) => {
                     self.remove_forks(&mut forks).await;
@@ -176,13 +201,19 @@ impl Client {
         Ok(description)
     }
 
-    async fn resume(&self, saved: &SavedMachine, name: &Name, purpose: Purpose) -> Result<Sandbox> {
+    async fn resume(&self, saved: &SavedMachine, name: &Name, purpose: Purpose, adjust: Adjust<'_>) -> Result<Sandbox> {
         let mut taken = self.check(saved)?;
         let origin = self.home().sandbox(&taken.spec.name);
         secrets::recover(&mut taken.spec, &origin)?;
         let folder = self.home().sandbox(name);
         let replaces = purpose == Purpose::Restore && folder.spec().is_ok_and(|present| present.id == taken.spec.id);
-        let spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec) }, name, taken.disk_only);
+        let mut spec = resumed_spec(if replaces { taken.spec } else { copy_of(taken.spec) }, name, taken.disk_only);
+        let before = spec.options.clone();
+        adjust(&mut spec.options);
+        if spec.options != before {
+            spec.options.drop_secret_variables();
+            check_options(&spec.options)?;
+        }
         let boot = self.launcher().plan(&spec, 0)?;
         let lock = acquire(&folder, if replaces { SandboxFolder::lock } else { SandboxFolder::claim }).await?;
         if let Err(error) = self.fill(&folder, saved, &spec, purpose, replaces).await {

@@ -3,7 +3,6 @@
 //! It is a process of its own, because it parses the guest's TLS and HTTP. It can open nothing: the keeper decides,
 //! dials, and hands it the sockets for each [`Job`].
 
-mod authority;
 mod exchange;
 mod greeting;
 mod http;
@@ -16,7 +15,7 @@ mod system;
 mod tls;
 mod upload;
 
-pub use authority::Authority;
+pub use berth_tls::Authority;
 pub use exchange::Exchange;
 pub use greeting::{Greeting, GreetingReader};
 pub use http::{Version, proxy};

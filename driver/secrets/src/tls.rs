@@ -14,11 +14,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
-use crate::authority::Authority;
 use crate::exchange::Exchange;
 use crate::greeting::offered_versions;
 use crate::http::{self, Failure, Version};
 use crate::job::Config;
+use berth_tls::Authority;
 
 pub struct Tls {
     provider: Arc<CryptoProvider>,

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use berth::program;
 use berth_api::ApiArgs;
+use berth_api::server::{Server, print_document};
 use berth_cli::{FAILED, Invocation, Shape, notice, say, with_client};
 use berth_client::Client;
 use berth_mcp::McpArgs;
@@ -39,7 +40,11 @@ fn log_warnings() {
 
 async fn api(client: Client, arguments: &ArgMatches) -> Result<u8> {
     log_warnings();
-    berth_api::server::serve(client, ApiArgs::from_arg_matches(arguments)?).await.map(|()| 0)
+    let arguments = ApiArgs::from_arg_matches(arguments)?;
+    if arguments.openapi {
+        return print_document().map(|()| 0);
+    }
+    Server::bind(client, &arguments)?.run(None).await.map(|()| 0)
 }
 
 async fn mcp(client: Client, arguments: &ArgMatches) -> Result<u8> {

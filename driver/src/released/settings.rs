@@ -65,6 +65,7 @@ impl Settings {
             metrics: released.metrics,
             log: LogLevel::default(),
             registry_mirrors: Vec::new(),
+            e2b_templates: Default::default(),
             proxy: None,
         }
     }

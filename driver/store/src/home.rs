@@ -8,6 +8,7 @@ use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 
 use crate::files::Wait;
 use crate::image_disk::ImageDisk;
+use crate::notes::Notes;
 use crate::receipts::Receipts;
 use crate::sandbox::SandboxFolder;
 use crate::snapshots::Snapshots;
@@ -123,6 +124,10 @@ impl Home {
 
     pub fn receipts(&self) -> Receipts {
         Receipts::new(self.0.join("receipts"))
+    }
+
+    pub fn notes(&self) -> Notes {
+        Notes(self.0.join("notes"))
     }
 
     pub fn templates(&self) -> Templates {

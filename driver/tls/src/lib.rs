@@ -1,4 +1,6 @@
-//! Which servers berth trusts: a registry, or the host of a secret.
+//! Which servers berth trusts, such as a registry or the host of a secret, and the authorities by which it is trusted.
+
+mod authority;
 
 use std::sync::Arc;
 
@@ -9,6 +11,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+pub use authority::Authority;
 
 /// Whatever else is in `pem`, such as a key, is passed over. It fails with the reason if there is no certificate.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {

@@ -1,16 +1,14 @@
 //! Jobs on the guest's files, each of which a helper of the agent's does.
 //!
-//! The helper writes [`FileReport`]s, each after its length, and then any contents as they are. If it fails, it writes
+//! The helper writes [`FileReport`](crate::FileReport)s, each after its length, and then any contents as they are. If it fails, it writes
 //! a [`Code`](crate::Code), a space and a message to its standard error.
 
-use bytes::{Buf, BytesMut};
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{FrameError, to_postcard};
-
-/// Room for two paths.
-const MAX_REPORT: usize = 64 << 10;
-pub const MAX_LISTED: usize = 100_000;
+/// Extended attributes, by their names without `user.`.
+pub type UserAttributes = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileJob {
@@ -18,6 +16,8 @@ pub struct FileJob {
     pub path: String,
     /// Whose rights apply, if not those of the sandbox's own user.
     pub user: Option<String>,
+    /// Who is given the files and folders that the job makes, if that user is not to keep them.
+    pub owner: Option<String>,
     pub action: FileAction,
 }
 
@@ -31,6 +31,7 @@ pub enum FileAction {
     /// The input is pieces, each after its 32-bit little-endian length. An empty one shows that none is missing.
     Write {
         mode: Option<u32>,
+        attributes: UserAttributes,
     },
     Stat,
     List {
@@ -45,88 +46,11 @@ pub enum FileAction {
     Remove {
         recursive: bool,
     },
+    /// Each byte of input asks for a [`CaughtUp`](crate::FileReport::CaughtUp).
     Watch {
         recursive: bool,
     },
     /// Its entry, and then a tar archive.
     Pack,
     Extract,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FileKind {
-    File,
-    Folder,
-    Link,
-    Other,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileEntry {
-    pub path: String,
-    pub kind: FileKind,
-    pub size: u64,
-    pub mode: u32,
-    /// Names, or numbers for those that have none.
-    pub owner: String,
-    pub group: String,
-    /// Since 1970.
-    pub modified_nanos: i64,
-    pub inode: u64,
-    pub link_target: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FileEvent {
-    Created,
-    Written,
-    Removed,
-    /// To another name, which counts as created.
-    Renamed,
-    Attributes,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FileReport {
-    Entry(FileEntry),
-    /// With a path from the folder that is watched.
-    Event(FileEvent, String),
-    /// Some events were lost.
-    Overflow,
-}
-
-impl FileReport {
-    pub fn encode(&self) -> Vec<u8> {
-        let body = to_postcard(self);
-        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
-    }
-
-    /// Takes the first report off `buffer`, if it is all there.
-    pub fn decode(buffer: &mut BytesMut) -> Result<Option<Self>, FrameError> {
-        let Some((length, rest)) = buffer.split_first_chunk() else { return Ok(None) };
-        let len = u32::from_le_bytes(*length) as usize;
-        if len > MAX_REPORT {
-            return Err(FrameError::Oversized { len, limit: MAX_REPORT });
-        }
-        let Some(body) = rest.get(..len) else { return Ok(None) };
-        let report = postcard::from_bytes(body).map_err(|_| FrameError::Malformed)?;
-        buffer.advance(size_of::<u32>() + len);
-        Ok(Some(report))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_report_decodes_once_it_is_whole_and_a_huge_one_never() {
-        let report = FileReport::Event(FileEvent::Written, "a/b".into());
-        let wire = report.encode();
-        for cut in 0..wire.len() {
-            assert_eq!(FileReport::decode(&mut wire[..cut].into()), Ok(None));
-        }
-        assert_eq!(FileReport::decode(&mut wire[..].into()), Ok(Some(report)));
-        assert!(FileReport::decode(&mut [0xff; 4][..].into()).is_err());
-    }
 }

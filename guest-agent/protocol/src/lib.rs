@@ -8,6 +8,7 @@ mod close;
 mod code;
 mod control;
 mod exec;
+mod file_reports;
 mod files;
 mod frame;
 mod hello;
@@ -33,7 +34,8 @@ pub use exec::{
     Attached, BadProcessId, Exit, ExitStatus, Offsets, PerStream, Position, ProcessId, ProcessSpec, Stream, View,
     WindowSize,
 };
-pub use files::{FileAction, FileEntry, FileEvent, FileJob, FileKind, FileReport, MAX_LISTED};
+pub use file_reports::{FileEntry, FileEvent, FileKind, FileReport, MAX_LISTED};
+pub use files::{FileAction, FileJob, UserAttributes};
 pub use frame::{Frame, FrameError, HEADER_LEN, MAX_DATA};
 pub use hello::Hello;
 pub use message::{CopyJob, Message, Request};

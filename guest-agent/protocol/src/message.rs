@@ -106,7 +106,9 @@ impl CopyJob {
 
     pub fn takes_input(&self) -> bool {
         match self {
-            Self::File(job) => matches!(job.action, FileAction::Write { .. } | FileAction::Extract),
+            Self::File(job) => {
+                matches!(job.action, FileAction::Write { .. } | FileAction::Watch { .. } | FileAction::Extract)
+            }
             _ => matches!(self, Self::Unpack { .. } | Self::UnpackAs { .. } | Self::Extract { .. }),
         }
     }

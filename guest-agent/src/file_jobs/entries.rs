@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use berth_protocol::{Code, FileEntry, FileKind, FileReport, MAX_LISTED, Refusal, accounts};
 
+use super::attributes;
 use crate::files::read_text;
 
 pub struct Reports<W> {
@@ -31,6 +32,12 @@ fn kind_of(metadata: &Metadata) -> FileKind {
     }
 }
 
+/// `None` if it leads nowhere that this user can see.
+fn resolve(link: &Path) -> Option<(String, FileKind)> {
+    let target = link.canonicalize().ok()?;
+    Some((target.display().to_string(), kind_of(&target.metadata().ok()?)))
+}
+
 impl<W: Write> Reports<W> {
     pub fn new(sink: W) -> Self {
         Self { sink, users: read_text("/etc/passwd"), groups: read_text("/etc/group"), count: 0 }
@@ -47,7 +54,9 @@ impl<W: Write> Reports<W> {
             group: name_of(&self.groups, metadata.gid()),
             modified_nanos: metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec()),
             inode: metadata.ino(),
+            resolved: link_target.as_ref().and_then(|_| resolve(path)),
             link_target,
+            attributes: attributes::read(path)?,
         };
         self.count += 1;
         self.sink.write_all(&FileReport::Entry(entry).encode())

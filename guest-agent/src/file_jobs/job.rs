@@ -12,25 +12,31 @@ use nix::unistd::{getegid, geteuid};
 
 use super::entries::Reports;
 use super::failure::{describe, not_a_file};
-use super::{watch, write};
+use super::write::Marks;
+use super::{folders, watch, write};
+use crate::accounts;
 use crate::extract::extract;
-use crate::files::{make_folder, make_parent};
 
 pub fn run(job: FileJob, input: impl Read, output: impl Write) -> Result<()> {
     let mut reports = Reports::new(output);
-    let done = act(Path::new(&job.path), job.action, input, &mut reports).and_then(|()| Ok(reports.sink.flush()?));
+    let done = act(&job, input, &mut reports).and_then(|()| Ok(reports.sink.flush()?));
     done.map_err(|error| anyhow!(describe(&job.path, &error)))
 }
 
-fn act(path: &Path, action: FileAction, input: impl Read, reports: &mut Reports<impl Write>) -> Result<()> {
-    match action {
+fn act(job: &FileJob, input: impl Read, reports: &mut Reports<impl Write>) -> Result<()> {
+    let path = Path::new(&job.path);
+    let owner = job.owner.as_deref().map(accounts::find_or_refuse).transpose()?;
+    let owner = owner.map(|user| Owner { uid: user.uid.into(), gid: user.gid.into() });
+    match job.action.clone() {
         FileAction::Read { offset, length } => read(path, offset, length, reports)?,
-        FileAction::Write { mode } => reports.entry(path, &write::replace(path, mode, input)?)?,
+        FileAction::Write { mode, attributes } => {
+            reports.entry(path, &write::replace(path, Marks { mode, owner, attributes }, input)?)?
+        }
         FileAction::Stat => reports.stat(path)?,
         FileAction::List { depth } => reports.list(path, depth)?,
         FileAction::MakeFolder { mode } => {
             let is_new = !path.is_dir();
-            make_folder(path)?;
+            folders::make(path, owner)?;
             if let Some(mode) = mode.filter(|_| is_new) {
                 fs::set_permissions(path, PermissionsExt::from_mode(mode))?;
             }
@@ -38,7 +44,8 @@ fn act(path: &Path, action: FileAction, input: impl Read, reports: &mut Reports<
         }
         FileAction::Move { to } => {
             path.symlink_metadata()?;
-            make_parent(&to).and_then(|()| fs::rename(path, &to)).with_context(|| format!("moving it to {to}"))?;
+            let moved = folders::make_parent(Path::new(&to), owner).and_then(|()| fs::rename(path, &to));
+            moved.with_context(|| format!("moving it to {to}"))?;
             reports.stat(Path::new(&to))?;
         }
         FileAction::Remove { recursive } => match path.symlink_metadata()?.is_dir() {
@@ -46,14 +53,14 @@ fn act(path: &Path, action: FileAction, input: impl Read, reports: &mut Reports<
             true => fs::remove_dir(path)?,
             false => fs::remove_file(path)?,
         },
-        FileAction::Watch { recursive } => watch::run(path, recursive, reports)?,
+        FileAction::Watch { recursive } => watch::run(path, recursive, input, reports)?,
         FileAction::Pack => {
             reports.stat(path)?;
             copy::pack(path, &mut reports.sink)?;
         }
         FileAction::Extract => {
-            make_folder(path)?;
-            extract(input, path, Some(Owner { uid: geteuid(), gid: getegid() }))?;
+            folders::make(path, owner)?;
+            extract(input, path, owner.or(Some(Owner { uid: geteuid(), gid: getegid() })))?;
         }
     }
     Ok(())

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use berth_protocol::{FileEvent, FileReport};
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 
@@ -22,6 +23,9 @@ const EVENTS: [(Flags, FileEvent); 6] = [
     (Flags::IN_ATTRIB, FileEvent::Attributes),
 ];
 
+/// Enough for a full queue of events with usual names. A busy writer must not hold up an answer for ever.
+const MOST_READS: usize = 256;
+
 struct Watcher<'a> {
     root: &'a Path,
     recursive: bool,
@@ -34,31 +38,51 @@ struct Watcher<'a> {
 }
 
 /// The folder's entry comes first, and shows that nothing from then on is missed.
-pub fn run(root: &Path, recursive: bool, reports: &mut Reports<impl Write>) -> io::Result<()> {
-    let inotify = Inotify::init(InitFlags::IN_CLOEXEC)?;
+pub fn run(
+    root: &Path,
+    recursive: bool,
+    mut questions: impl Read,
+    reports: &mut Reports<impl Write>,
+) -> io::Result<()> {
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
     let mut watcher =
         Watcher { root, recursive, inotify, folders: HashMap::new(), finished_write: None, due: Vec::new() };
     watcher.add(PathBuf::new())?;
     watcher.due.clear();
     reports.stat(root)?;
-    let output = io::stdout();
+    let (input, output) = (io::stdin(), io::stdout());
     loop {
         watcher.due.drain(..).try_for_each(|report| reports.sink.write_all(&report.encode()))?;
         reports.sink.flush()?;
         if watcher.folders.is_empty() {
             return Err(io::Error::new(ErrorKind::NotFound, "it has been removed"));
         }
-        let mut sources =
-            [PollFd::new(watcher.inotify.as_fd(), PollFlags::POLLIN), PollFd::new(output.as_fd(), PollFlags::empty())];
+        let mut sources = [
+            PollFd::new(watcher.inotify.as_fd(), PollFlags::POLLIN),
+            PollFd::new(input.as_fd(), PollFlags::POLLIN),
+            PollFd::new(output.as_fd(), PollFlags::empty()),
+        ];
         poll(&mut sources, PollTimeout::NONE)?;
-        if sources[1].any() == Some(true) {
+        let [_, has_input, is_unread] = sources.map(|source| source.any() == Some(true));
+        let asked = if has_input { questions.read(&mut [0; 4096])? } else { 0 };
+        if is_unread || has_input && asked == 0 {
             return Ok(());
         }
-        watcher.inotify.read_events()?.into_iter().try_for_each(|event| watcher.note(event))?;
+        watcher.note_waiting()?;
+        watcher.due.extend(std::iter::repeat_n(FileReport::CaughtUp, asked));
     }
 }
 
 impl Watcher<'_> {
+    fn note_waiting(&mut self) -> io::Result<()> {
+        for _ in 0..MOST_READS {
+            match self.inotify.read_events() {
+                Err(Errno::EAGAIN) => break,
+                events => events?.into_iter().try_for_each(|event| self.note(event))?,
+            }
+        }
+        Ok(())
+    }
     fn report(&mut self, event: FileEvent, path: &Path) {
         self.due.push(FileReport::Event(event, path.display().to_string()));
     }

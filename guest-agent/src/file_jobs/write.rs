@@ -6,18 +6,28 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use berth_protocol::UserAttributes;
+use berth_runtime::copy::Owner;
 use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::failure::not_a_file;
-use crate::files::{make_folder, unless_absent};
+use super::{attributes, folders};
+use crate::files::unless_absent;
 
 /// How the names of unfinished files begin. A watcher tells by them what their renaming means.
 pub const CREATING: &str = ".berth-creating-";
 pub const REPLACING: &str = ".berth-replacing-";
 const NEW_MODE: u32 = 0o644;
 
-/// A link stays one. A file that is there keeps its mode, and its owner if root writes it.
-pub fn replace(path: &Path, mode: Option<u32>, pieces: impl Read) -> Result<Metadata> {
+/// What a file is given beside its contents.
+pub struct Marks {
+    pub mode: Option<u32>,
+    pub owner: Option<Owner>,
+    pub attributes: UserAttributes,
+}
+
+/// A link stays one. Unless `marks` has them, a file that is there keeps its mode, and its owner if root writes it.
+pub fn replace(path: &Path, marks: Marks, pieces: impl Read) -> Result<Metadata> {
     let (target, old) = match path.canonicalize() {
         Ok(target) => (target.clone(), Some(target.metadata()?)),
         Err(error) if error.kind() == ErrorKind::NotFound => (dangling_target(path), None),
@@ -26,7 +36,7 @@ pub fn replace(path: &Path, mode: Option<u32>, pieces: impl Read) -> Result<Meta
     match &old {
         Some(old) if !old.is_file() => return Err(not_a_file(path)),
         Some(_) => access(&target, AccessFlags::W_OK).map_err(io::Error::from)?,
-        None => make_folder(target.with_file_name(""))?,
+        None => folders::make_parent(&target, marks.owner)?,
     }
     let prefix = if old.is_some() { REPLACING } else { CREATING };
     let unfinished = target.with_file_name(format!("{prefix}{:016x}", rand::random::<u64>()));
@@ -36,9 +46,14 @@ pub fn replace(path: &Path, mode: Option<u32>, pieces: impl Read) -> Result<Meta
         if let Some(old) = old.as_ref().filter(|_| geteuid().is_root()) {
             fchown(&file, Some(old.uid()), Some(old.gid()))?;
         }
-        let mode = mode.or(old.map(|old| old.mode())).unwrap_or(NEW_MODE);
+        attributes::write(&file, &marks.attributes)?;
+        let mode = marks.mode.or(old.map(|old| old.mode())).unwrap_or(NEW_MODE);
         file.set_permissions(PermissionsExt::from_mode(mode))?;
         fs::rename(&unfinished, &target)?;
+        // Only now, so that a watcher is told of the new owner.
+        if let Some(Owner { uid, gid }) = marks.owner {
+            fchown(&file, Some(uid.as_raw()), Some(gid.as_raw()))?;
+        }
         file.metadata()
     };
     Ok(finish().or_else(|error| unless_absent(fs::remove_file(&unfinished)).and(Err(error)))?)

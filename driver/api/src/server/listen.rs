@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use axum::Router;
 use berth_client::{Client, user_input};
 use berth_runtime::accept;
+use berth_serving::Key;
 use nix::sys::socket::{setsockopt, sockopt};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
@@ -21,12 +22,39 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tracing::{debug, warn};
 
-use super::access::{Caller, Key};
+use super::access::Caller;
 use super::connection::{self, HEAD_TIMEOUT, Tcp};
 use crate::command::ApiArgs;
 
 /// A peer that has vanished is noticed after about this many seconds of silence, and some probes.
 const KEEPALIVE_IDLE: u32 = 60;
+
+/// The first byte from a client that speaks TLS, with which no request of HTTP begins.
+const HANDSHAKE: u8 = 0x16;
+
+/// The TCP port, once it is bound.
+pub struct Port {
+    pub address: SocketAddr,
+    pub url: String,
+    pub key: Key,
+}
+
+/// Another protocol on the same TCP port.
+pub struct SecondFront {
+    /// Lines to print after the URLs.
+    pub greeting: Vec<String>,
+    /// Makes one router of its own routes and the API's.
+    pub join: Box<dyn FnOnce(Router) -> Router>,
+    /// For a client that speaks TLS to a port that is otherwise plain.
+    pub tls: TlsAcceptor,
+}
+
+#[derive(Clone)]
+enum Tls {
+    Never,
+    IfSpoken(TlsAcceptor),
+    Always(TlsAcceptor),
+}
 
 pub struct Listeners {
     local: Option<Local>,
@@ -41,13 +69,13 @@ struct Local {
 
 struct Remote {
     listener: TcpListener,
-    key: Key,
+    port: Port,
     tls: Option<TlsAcceptor>,
 }
 
 impl Listeners {
     pub fn bind(client: &Client, arguments: &ApiArgs) -> Result<Self> {
-        let remote = arguments.listen.map(|address| Remote::bind(address, arguments)).transpose()?;
+        let remote = arguments.listen.map(|address| Remote::bind(client, address, arguments)).transpose()?;
         let local = match &arguments.socket {
             Some(path) => Some(Local::bind(path, None)?),
             None if remote.is_some() => None,
@@ -63,18 +91,19 @@ impl Listeners {
         Ok(Self { local, remote })
     }
 
-    pub fn urls(&self) -> io::Result<Vec<String>> {
-        let mut urls = Vec::from_iter(self.local.iter().map(|local| format!("unix://{}", local.path.display())));
-        if let Some(Remote { listener, tls, .. }) = &self.remote {
-            urls.push(format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?));
-        }
-        Ok(urls)
+    pub fn port(&self) -> Option<&Port> {
+        self.remote.as_ref().map(|remote| &remote.port)
     }
 
-    pub async fn serve(&self, router: Router) -> io::Error {
+    pub fn urls(&self) -> Vec<String> {
+        let local = self.local.iter().map(|local| format!("unix://{}", local.path.display()));
+        local.chain(self.port().map(|port| port.url.clone())).collect()
+    }
+
+    pub async fn serve(&self, router: Router, second: Option<SecondFront>) -> io::Error {
         tokio::select! {
             Some(error) = async { Some(self.local.as_ref()?.serve(&router).await) } => error,
-            Some(error) = async { Some(self.remote.as_ref()?.serve(&router).await) } => error,
+            Some(error) = async { Some(self.remote.as_ref()?.serve(router.clone(), second).await) } => error,
         }
     }
 }
@@ -121,8 +150,8 @@ impl Drop for Local {
 }
 
 impl Remote {
-    fn bind(address: SocketAddr, arguments: &ApiArgs) -> Result<Self> {
-        let key = Key::load(arguments.key_file.as_deref())?;
+    fn bind(client: &Client, address: SocketAddr, arguments: &ApiArgs) -> Result<Self> {
+        let key = Key::load(arguments.key_file.as_deref(), arguments.e2b.then(|| client.home().notes()))?;
         let tls = match (&arguments.tls_cert, &arguments.tls_key) {
             (Some(chain), Some(key)) => Some(acceptor(chain, key)?),
             _ if address.ip().to_canonical().is_loopback() || arguments.no_tls => None,
@@ -131,12 +160,19 @@ impl Remote {
         let listener = accept::listen_tcp(address)
             .map_err(|error| anyhow::anyhow!("cannot listen on {address}: {error}; give --listen another port"))?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener: TcpListener::from_std(listener)?, key, tls })
+        let address = listener.local_addr()?;
+        let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
+        Ok(Self { listener: TcpListener::from_std(listener)?, port: Port { address, url, key }, tls })
     }
 
-    async fn serve(&self, router: &Router) -> io::Error {
+    async fn serve(&self, router: Router, second: Option<SecondFront>) -> io::Error {
+        let (router, tls) = match second {
+            Some(second) => ((second.join)(router), Tls::IfSpoken(second.tls)),
+            None => (router, Tls::Never),
+        };
+        let tls = self.tls.clone().map_or(tls, Tls::Always);
         let admit = |(stream, _)| {
-            let serve = serve_remote(stream, self.tls.clone(), Caller::Remote(self.key), router.clone());
+            let serve = serve_remote(stream, tls.clone(), Caller::Remote(self.port.key), router.clone());
             tokio::spawn(async move {
                 if let Err(error) = serve.await {
                     debug!(%error, "a connection ended before its first request");
@@ -147,12 +183,26 @@ impl Remote {
     }
 }
 
-async fn serve_remote(stream: TcpStream, tls: Option<TlsAcceptor>, caller: Caller, router: Router) -> io::Result<()> {
+impl Tls {
+    async fn acceptor_for(self, stream: &TcpStream) -> io::Result<Option<TlsAcceptor>> {
+        match self {
+            Self::Never => Ok(None),
+            Self::Always(acceptor) => Ok(Some(acceptor)),
+            Self::IfSpoken(acceptor) => {
+                let mut first = [0];
+                tokio::time::timeout(HEAD_TIMEOUT, stream.peek(&mut first)).await??;
+                Ok((first == [HANDSHAKE]).then_some(acceptor))
+            }
+        }
+    }
+}
+
+async fn serve_remote(stream: TcpStream, tls: Tls, caller: Caller, router: Router) -> io::Result<()> {
     stream.set_nodelay(true)?;
     setsockopt(&stream, sockopt::KeepAlive, &true)?;
     setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_IDLE)?;
     let tcp = Tcp(Some(Arc::new(stream.as_fd().try_clone_to_owned()?)));
-    match tls {
+    match tls.acceptor_for(&stream).await? {
         Some(tls) => {
             let stream = tokio::time::timeout(HEAD_TIMEOUT, tls.accept(stream)).await??;
             connection::serve(stream, tcp, caller, router).await

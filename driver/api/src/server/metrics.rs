@@ -6,8 +6,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::caps;
-
 type Labels = Vec<(&'static str, String)>;
 
 #[derive(Default)]
@@ -26,7 +24,7 @@ impl Metrics {
             let state = info.map_or("unreadable".into(), |info| info.state.to_string());
             states.get_or_create(&vec![("state", state)]).inc();
         }
-        let total = caps::total(&caps::census(client)?);
+        let total = berth_serving::total(&berth_serving::census(client)?);
         let mut registry = Registry::with_prefix("berth");
         registry.register("api_requests", "Requests that this server has answered", self.requests.clone());
         registry.register("sandboxes", "Sandboxes in the home", states);

@@ -1,8 +1,7 @@
 //! The server. `routes` has what it does, `wire` what it says, and the rest is what every request passes through.
 
 mod access;
-mod apart;
-mod caps;
+
 mod connection;
 mod error;
 mod extract;
@@ -10,11 +9,12 @@ mod idempotency;
 mod listen;
 mod metrics;
 mod openapi;
-mod permits;
+
 mod routes;
 mod run;
 mod state;
 mod streams;
 mod wire;
 
-pub use run::serve;
+pub use listen::{Port, SecondFront};
+pub use run::{Server, print_document};

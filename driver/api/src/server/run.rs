@@ -2,16 +2,18 @@
 
 use std::convert::Infallible;
 use std::io::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_client::{Client, Name};
 use berth_runtime::pidfd::Pidfd;
+use berth_serving::Gate;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::warn;
 
-use super::listen::Listeners;
+use super::listen::{Listeners, Port, SecondFront};
 use super::routes;
 use super::state::Api;
 use crate::command::ApiArgs;
@@ -21,36 +23,58 @@ const RECEIPT_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// What the changes that are under way get to finish.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub async fn serve(client: Client, arguments: ApiArgs) -> Result<()> {
-    if arguments.openapi {
-        return Ok(writeln!(std::io::stdout(), "{:#}", routes::document())?);
-    }
-    let companion = arguments.end_with.map(Pidfd::open).transpose().context("the process in --end-with is gone")?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    // Each stream takes two or three.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+pub fn print_document() -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{:#}", routes::document())?)
+}
 
-    let api = Api::new(client, &arguments)?;
-    let listeners = Listeners::bind(&api.client, &arguments)?;
-    let router = routes::router(api.clone());
-    for url in listeners.urls()? {
-        writeln!(std::io::stdout(), "{url}")?;
+/// It listens, and answers nothing until it is run.
+pub struct Server {
+    api: Api,
+    listeners: Listeners,
+    companion: Option<Pidfd>,
+}
+
+impl Server {
+    pub fn bind(client: Client, arguments: &ApiArgs) -> Result<Self> {
+        let companion = arguments.end_with.map(Pidfd::open).transpose().context("the process in --end-with is gone")?;
+        // Each stream takes two or three.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let gate = Arc::new(Gate::new(client, arguments.caps, arguments.permits.clone())?);
+        let listeners = Listeners::bind(&gate.client, arguments)?;
+        Ok(Self { api: Api { gate, metrics: Arc::default() }, listeners, companion })
     }
-    let outcome = tokio::select! {
-        error = listeners.serve(router) => Err(error).context("a listener broke"),
-        never = sweep_leases(&api) => match never {},
-        never = sweep_receipts(&api) => match never {},
-        Some(_) = async { Some(companion?.ended().await) } => Ok(()),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    };
-    drop(listeners);
-    if tokio::time::timeout(FINISH_TIMEOUT, api.threads.finished()).await.is_err() {
-        warn!("ended with a change under way");
+
+    pub fn gate(&self) -> Arc<Gate> {
+        self.api.gate.clone()
     }
-    outcome
+
+    pub fn port(&self) -> Option<&Port> {
+        self.listeners.port()
+    }
+
+    pub async fn run(self, second: Option<SecondFront>) -> Result<()> {
+        let Self { api, listeners, companion } = self;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let router = routes::router(api.clone());
+        for line in listeners.urls().iter().chain(second.iter().flat_map(|second| &second.greeting)) {
+            writeln!(std::io::stdout(), "{line}")?;
+        }
+        let outcome = tokio::select! {
+            error = listeners.serve(router, second) => Err(error).context("a listener broke"),
+            never = sweep_leases(&api) => match never {},
+            never = sweep_receipts(&api) => match never {},
+            Some(_) = async { Some(companion?.ended().await) } => Ok(()),
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        };
+        drop(listeners);
+        if tokio::time::timeout(FINISH_TIMEOUT, api.threads.finished()).await.is_err() {
+            warn!("ended with a change under way");
+        }
+        outcome
+    }
 }
 
 /// A sandbox that does not run has no keeper to remove it. It takes two looks, so that after the host has slept the

@@ -1,4 +1,4 @@
-//! What a front notes beside a sandbox's options: its lease, and the request that made it.
+//! What a front notes beside a sandbox's options: its lease, the request that made it, and more.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::SandboxFolder;
 use crate::atomic::AtomicWrite;
+use crate::notes::Notes;
 use crate::{files, format};
 
 /// Its file's time is that of the last renewal.
@@ -53,6 +54,11 @@ impl SandboxFolder {
         let path = self.lease_file();
         let renewed = files::if_present(&path, path.metadata().and_then(|file| file.modified()))?;
         Ok(renewed.is_some_and(|time| time.elapsed().is_ok_and(|age| age > term)))
+    }
+
+    /// A copy of the sandbox has none of them.
+    pub fn notes(&self) -> Notes {
+        Notes(self.path().join("notes"))
     }
 
     pub fn has_origin(&self, origin: &str) -> Result<bool> {

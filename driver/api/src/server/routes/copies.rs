@@ -145,10 +145,7 @@ pub async fn restore_snapshot(
     let description =
         description.ok_or_else(|| Error::new(Code::Damaged, "the snapshot has no description; remove it"))?;
     if caller.is_remote() {
-        client
-            .variables_for_secrets(&description.spec)?
-            .iter()
-            .try_for_each(|name| api.permits.check_variable(name))?;
+        api.permits.check_saved_secrets(client, &description.spec)?;
     }
     let options =
         if description.disk_only { description.spec.at_next_boot().options } else { description.spec.options };

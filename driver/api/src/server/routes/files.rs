@@ -196,7 +196,7 @@ async fn next_change(watch: &mut FileStream) -> Result<WatchEvent> {
         Some(FileReport::Event(FileEvent::Renamed, path)) => WatchEvent::Renamed { path },
         Some(FileReport::Event(FileEvent::Attributes, path)) => WatchEvent::Attributes { path },
         Some(FileReport::Overflow) => WatchEvent::Overflow,
-        Some(FileReport::Entry(_)) | None => {
+        Some(FileReport::Entry(_) | FileReport::CaughtUp) | None => {
             return Err(Error::new(Code::GuestFailed, "the watch has ended; start another"));
         }
     })

@@ -93,12 +93,12 @@ pub fn document() -> Value {
 
 pub fn router(api: Api) -> Router {
     let (router, document) = split(keyed().route_layer(from_fn_with_state(api.clone(), idempotency::once)));
-    let gate = Arc::new(Gate { api: api.clone(), operations: openapi::operations(document.clone()) });
+    let checkpoint = Arc::new(Checkpoint { api: api.clone(), operations: openapi::operations(document.clone()) });
     router
         .route("/v1/openapi.json", get(async move || Json(document)))
         .method_not_allowed_fallback(async || (StatusCode::METHOD_NOT_ALLOWED, no_such_route()))
         .fallback(async || no_such_route())
-        .layer(from_fn_with_state(gate, admit))
+        .layer(from_fn_with_state(checkpoint, admit))
         .with_state(api)
 }
 
@@ -106,19 +106,19 @@ fn no_such_route() -> Failure {
     Error::new(Code::NoSuchRoute, "there is no such route; GET /v1/openapi.json lists them").into()
 }
 
-struct Gate {
+struct Checkpoint {
     api: Api,
     operations: Operations,
 }
 
-async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    let methods = request.extensions().get().and_then(|path: &MatchedPath| gate.operations.get(path.as_str()));
+async fn admit(State(checkpoint): State<Arc<Checkpoint>>, request: Request, next: Next) -> Response {
+    let methods = request.extensions().get().and_then(|path: &MatchedPath| checkpoint.operations.get(path.as_str()));
     let operation = methods.and_then(|methods| methods.get(request.method().as_str()));
     let response = match check(&request, operation) {
         Ok(()) => next.run(request).await,
         Err(error) => Failure(error).into_response(),
     };
-    gate.api.metrics.count(operation.map_or("other", |operation| &operation.id), response.status().as_u16());
+    checkpoint.api.metrics.count(operation.map_or("other", |operation| &operation.id), response.status().as_u16());
     response
 }
 

@@ -12,8 +12,8 @@ use berth_client::{
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-use crate::command::Permits;
 use crate::server::extract::parse;
+use berth_serving::Permits;
 
 /// A number of bytes, or a string such as `512M`.
 #[derive(Deserialize, ToSchema)]

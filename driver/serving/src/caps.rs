@@ -2,11 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use berth_client::{Client, Code, Error, Name, Result, Shape};
+use berth_client::{Client, Code, Error, Name, Result, Shape, text};
+use clap::Args;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::command::Caps;
+#[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
+pub struct Caps {
+    /// Make no sandbox while there are this many
+    #[arg(long, value_name = "N")]
+    pub max_sandboxes: Option<usize>,
+    /// Start none that would take those which run past this many CPUs
+    #[arg(long, value_name = "N")]
+    pub max_cpus: Option<u32>,
+    /// Start none that would take those which run past this much memory
+    #[arg(long, value_name = "SIZE", value_parser = memory_cap)]
+    pub max_memory: Option<u64>,
+}
+
+fn memory_cap(size: &str) -> anyhow::Result<u64> {
+    let bytes = text::size(size)?;
+    anyhow::ensure!(bytes >= 128 << 20, "no sandbox fits in {bytes} bytes; write a size such as 4G");
+    Ok(bytes)
+}
 
 pub struct Admission {
     client: Client,

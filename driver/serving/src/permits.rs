@@ -1,15 +1,36 @@
 //! What a caller over TCP may ask for. The operator's own settings are always allowed.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_client::image::Source;
 use berth_client::{
-    Changes, Client, Code, Engine, EngineChoice, Error, Options, Pull, Result, Rule, is_public, resolve_engine,
+    Changes, Client, Code, Engine, EngineChoice, Error, Options, Pull, Result, Rule, Spec, is_public, resolve_engine,
 };
 use berth_runtime::interfaces::own_addresses;
+use clap::Args;
 
-use crate::command::Permits;
+#[derive(Debug, Clone, Default, Args)]
+pub struct Permits {
+    /// Let callers over TCP share what is in this folder
+    #[arg(long, value_name = "DIR", requires = "listen")]
+    pub allow_share: Vec<PathBuf>,
+    /// Let them use images from the host's files and its Docker
+    #[arg(long, requires = "listen")]
+    pub allow_image_files: bool,
+    /// Let them choose a kernel, or the emulated engine
+    #[arg(long, requires = "listen")]
+    pub allow_kernels: bool,
+    /// Let them publish ports on the host
+    #[arg(long, requires = "listen")]
+    pub allow_ports: bool,
+    /// Let them use the value of this variable as a secret
+    #[arg(long, value_name = "NAME", requires = "listen")]
+    pub allow_variable: Vec<String>,
+    /// Let their sandboxes and pulls reach private addresses and the host
+    #[arg(long, requires = "listen")]
+    pub allow_private: bool,
+}
 
 fn refuse<T>(what: impl std::fmt::Display, option: &str) -> Result<T> {
     Err(Error::new(
@@ -73,6 +94,11 @@ impl Permits {
             return refuse("another kernel or engine", "--allow-kernels");
         }
         Ok(())
+    }
+
+    /// For a restore of a snapshot with this spec, whose secrets may take their values from the server's variables.
+    pub fn check_saved_secrets(&self, client: &Client, saved: &Spec) -> Result {
+        client.variables_for_secrets(saved)?.iter().try_for_each(|name| self.check_variable(name))
     }
 
     /// Returns how it may be pulled. It blocks.

@@ -1,10 +1,10 @@
-//! A sandbox's own certificate authority.
+//! A certificate authority of berth's own: a sandbox's, or a server's.
 
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, date_time_ymd,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, ExtendedKeyUsagePurpose, GeneralSubtree,
+    IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, date_time_ymd,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -48,14 +48,25 @@ impl Authority {
         Ok(Self { parameters, key })
     }
 
+    /// It can vouch only for the names under `domain`, so trusting it opens no others.
+    pub fn limited_to(mut self, domain: &str) -> Self {
+        let id = hex::encode(&self.parameters.key_identifier(&self.key)[..8]);
+        self.parameters.distinguished_name = subject(format!("berth server {id}"));
+        self.parameters.name_constraints = Some(NameConstraints {
+            permitted_subtrees: vec![GeneralSubtree::DnsName(domain.into())],
+            excluded_subtrees: Vec::new(),
+        });
+        self
+    }
+
     pub fn certificate_pem(&self) -> Result<String, Error> {
         Ok(self.parameters.self_signed(&self.key)?.pem())
     }
 
     /// A certificate for a server of this name, and its key.
-    pub(crate) fn issue(&self, name: &str) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Error> {
+    pub fn issue(&self, name: &str) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Error> {
         let mut parameters = CertificateParams::new([name.to_owned()])?;
-        parameters.distinguished_name = subject("berth secrets".into());
+        parameters.distinguished_name = subject("berth".into());
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
