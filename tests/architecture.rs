@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each crate's folder, and the crates that it may use. `docs/architecture.md` draws the same.
-const CRATES: [(&str, &[&str]); 18] = [
+const CRATES: [(&str, &[&str]); 19] = [
     ("guest-agent/protocol", &[]),
     ("guest-agent/runtime", &["protocol"]),
     ("guest-agent", &["protocol", "runtime"]),
@@ -22,6 +22,7 @@ const CRATES: [(&str, &[&str]); 18] = [
     ("driver/openshell", &["client", "runtime"]),
     ("driver/serving", &["client", "runtime"]),
     ("driver/api", &["client", "runtime", "serving"]),
+    ("driver/e2b", &["client", "serving", "tls"]),
     ("driver/mcp", &["client"]),
     (
         "driver",
@@ -29,6 +30,7 @@ const CRATES: [(&str, &[&str]); 18] = [
             "api",
             "cli",
             "client",
+            "e2b",
             "files",
             "image",
             "keeper",

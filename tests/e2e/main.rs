@@ -9,6 +9,7 @@ mod commits;
 mod damage;
 mod debian;
 mod docker;
+mod e2b;
 mod expiry;
 mod faults;
 mod formats;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use berth::program;
 use berth_api::ApiArgs;
-use berth_api::server::{Server, print_document};
+use berth_api::server::{Port, SecondFront, Server, print_document};
 use berth_cli::{FAILED, Invocation, Shape, notice, say, with_client};
 use berth_client::Client;
 use berth_mcp::McpArgs;
@@ -44,7 +44,21 @@ async fn api(client: Client, arguments: &ArgMatches) -> Result<u8> {
     if arguments.openapi {
         return print_document().map(|()| 0);
     }
-    Server::bind(client, &arguments)?.run(None).await.map(|()| 0)
+    let server = Server::bind(client, &arguments)?;
+    let e2b = match server.port() {
+        Some(port) if arguments.e2b => Some(e2b(&server, port, arguments.e2b_domain.as_deref())?),
+        _ => None,
+    };
+    server.run(e2b).await.map(|()| 0)
+}
+
+fn e2b(server: &Server, port: &Port, domain: Option<&str>) -> Result<SecondFront> {
+    let front = berth_e2b::Front::new(server.gate(), port.key, domain, port.address.port())?;
+    Ok(SecondFront {
+        greeting: front.exports(&port.url)?,
+        tls: front.tls(),
+        join: Box::new(|api| berth_e2b::join(front, api)),
+    })
 }
 
 async fn mcp(client: Client, arguments: &ArgMatches) -> Result<u8> {

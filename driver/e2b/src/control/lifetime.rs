@@ -1,0 +1,102 @@
+//! Timeouts, pausing, resuming and killing.
+
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use berth_client::{Engine, SandboxInfo, text};
+use serde::Deserialize;
+
+use super::describe;
+use crate::error::{Answer, Kind, not_honoured};
+use crate::front::Front;
+use crate::hosted::{Hosted, is_paused, ttl};
+
+pub const DEFAULT_TIMEOUT: u32 = 300;
+
+pub fn done() -> Answer<Response> {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+pub fn needs_kvm(engine: Option<Engine>, option: &str, instead: &str) -> Answer<()> {
+    if engine == Some(Engine::Kvm) {
+        return Ok(());
+    }
+    let why = format!("`{option}` saves memory, which the emulated engine cannot; use {instead}, or a host with KVM");
+    Err(Kind::Invalid.because(why))
+}
+
+pub async fn running_info(front: &Front, hosted: &Hosted) -> Answer<SandboxInfo> {
+    let info = hosted.info(front.client()).await?;
+    if is_paused(&info) { Err(Kind::Conflict.because("the sandbox is paused; connect to it first")) } else { Ok(info) }
+}
+
+pub async fn kill(front: &Front, hosted: &Hosted) -> Answer<Response> {
+    front.client().remove(hosted.name(), true).await?;
+    done()
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Connect {
+    timeout: Option<u32>,
+    memory: Option<bool>,
+}
+
+/// It resumes one that is paused, and never shortens a timeout.
+pub async fn connect(front: &Front, hosted: &Hosted, request: Connect) -> Answer<Response> {
+    let client = front.client();
+    let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let info = hosted.info(client).await?;
+    let status = if is_paused(&info) {
+        if request.memory == Some(false) && info.suspended {
+            client.stop(hosted.name(), Duration::ZERO).await?;
+        }
+        hosted.resume(front, &info, seconds).await?;
+        StatusCode::CREATED
+    } else {
+        let wanted = text::timestamp(SystemTime::now() + ttl(seconds));
+        if info.expires_at.is_some_and(|deadline| deadline < wanted) {
+            hosted.set_ttl(client, ttl(seconds)).await?;
+        }
+        StatusCode::OK
+    };
+    Ok((status, Json(describe::connection(front, hosted))).into_response())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Timeout {
+    timeout: u32,
+}
+
+pub async fn set_timeout(front: &Front, hosted: &Hosted, Timeout { timeout }: Timeout) -> Answer<Response> {
+    running_info(front, hosted).await?;
+    hosted.set_ttl(front.client(), ttl(timeout)).await?;
+    done()
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Pause {
+    memory: Option<bool>,
+    require_healthy_guest: Option<bool>,
+}
+
+pub async fn pause(front: &Front, hosted: &Hosted, request: Pause) -> Answer<Response> {
+    if request.require_healthy_guest == Some(true) {
+        return Err(not_honoured("requireHealthyGuest", "leave it out"));
+    }
+    let client = front.client();
+    let info = running_info(front, hosted).await?;
+    if request.memory == Some(false) {
+        client.stop(hosted.name(), Duration::ZERO).await?;
+    } else {
+        needs_kvm(info.engine, "pause", "keep_memory=False")?;
+        hosted.sandbox.suspend().await?;
+    }
+    // Or else `berth prune` would remove it once that had passed.
+    hosted.set_ttl(client, Duration::ZERO).await?;
+    done()
+}
