@@ -37,6 +37,12 @@ def test_each_form_of_upload_arrives_exact(sandbox):
         sandbox.files.write("forms/5", "", metadata={"large": "x" * 4000})
 
 
+def test_a_form_with_no_boundary_in_it_is_refused_at_a_limit(sandbox):
+    headers = {"Content-Type": "multipart/form-data; boundary=never"}
+    answer = httpx.post(sandbox.upload_url("a"), content=b"x" * ((4 << 20) + 1), headers=headers, timeout=60)
+    assert "4 MiB" in answer.json()["message"]
+
+
 def test_a_poll_has_every_change_from_before_it(sandbox):
     sandbox.files.make_dir("watched")
     watch = sandbox.files.watch_dir("watched", include_entry=True)
@@ -47,7 +53,7 @@ def test_a_poll_has_every_change_from_before_it(sandbox):
         ("WRITE", 4),
         ("CHMOD", 4),
     ]
-    sandbox.files.remove("watched/a")
+    sandbox.files.remove("watched")
     assert [(event.type.name, event.name) for event in watch.get_new_events()] == [("REMOVE", "a")]
     watch.stop()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx
@@ -19,7 +20,9 @@ from e2b import (
 
 
 def control(method, path, body=None, **headers):
-    return httpx.request(method, URL + path, json=body, headers={"X-API-Key": os.environ["E2B_API_KEY"], **headers}, timeout=300)
+    return httpx.request(
+        method, URL + path, json=body, headers={"X-API-Key": os.environ["E2B_API_KEY"], **headers}, timeout=300
+    )
 
 
 def listed(**query):
@@ -61,6 +64,10 @@ def test_a_token_opens_no_other_sandbox_and_a_timeout_holds_while_the_server_is_
         Sandbox.get_info(other.sandbox_id, api_key="e2b_" + sandbox._envd_access_token)
     assert httpx.get(f"{URL}/v1/sandboxes", headers=tokens).status_code == 401
 
+    place = {"E2b-Sandbox-Id": other.sandbox_id, "E2b-Sandbox-Port": "49999"}
+    own_traffic = {**place, "E2B-Traffic-Access-Token": other.traffic_access_token}
+    assert httpx.post(f"{URL}/execute", headers=own_traffic, timeout=60).status_code == 401
+
     other.set_timeout(2)
     server.stop()
     eventually(lambda: other.sandbox_id not in berth("ps -aq"))
@@ -83,6 +90,17 @@ def test_a_pause_without_memory_keeps_the_files_and_a_kill_cuts_a_command():
         assert isinstance(failure.value, TimeoutException) or "killed" in str(failure.value)
 
 
+def test_a_paused_sandbox_outlasts_its_timeout_and_a_resumed_one_does_not():
+    sandbox = Sandbox.create("builtin", timeout=10)
+    deadline = sandbox.get_info().end_at
+    assert sandbox.pause(keep_memory=False)
+    eventually(lambda: datetime.now(UTC) > deadline)
+    berth("prune")
+    assert sandbox.get_info().state == SandboxState.PAUSED
+    sandbox.connect(timeout=1)
+    eventually(lambda: sandbox.sandbox_id not in berth("ps -aq"))
+
+
 def test_a_snapshot_is_a_template_and_a_create_that_is_repeated_happens_once(sandbox):
     path = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
     for text in "old", "new":
@@ -90,8 +108,10 @@ def test_a_snapshot_is_a_template_and_a_create_that_is_repeated_happens_once(san
         assert control("POST", path, {"name": "saved", "memory": False}).status_code == 201
     assert [snapshot.snapshot_id for snapshot in sandbox.list_snapshots().next_items()] == ["saved"]
     body, key = {"templateID": "saved", "envVars": {"NEW": "1"}, "memoryMB": 256}, {"Idempotency-Key": uuid.uuid4().hex}
-    [name] = {control("POST", "/v2/sandboxes", body, **key).json()["sandboxID"] for _ in range(2)}
-    with Sandbox.connect(name) as copy:
+    with Sandbox.connect(control("POST", "/v2/sandboxes", body, **key).json()["sandboxID"], timeout=2000) as copy:
+        deadline = copy.get_info().end_at
+        assert control("POST", "/v2/sandboxes", body, **key).json()["sandboxID"] == copy.sandbox_id
+        assert copy.get_info().end_at == deadline
         assert copy.commands.run("echo $(cat saved) $NEW $SHARED").stdout == "new 1 sandbox\n"
         assert (copy.get_info().metadata, copy.get_info().memory_mb) == ({}, 256)
     assert [Sandbox.delete_snapshot("saved"), Sandbox.delete_snapshot("saved")] == [True, False]
@@ -99,11 +119,11 @@ def test_a_snapshot_is_a_template_and_a_create_that_is_repeated_happens_once(san
 
 def test_network_rules_become_the_keepers_policy(sandbox):
     sandbox.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": ["example.com"]})
-    assert json.loads(berth(f"inspect {sandbox.sandbox_id}"))["network"] == {"public": False, "allow": ["example.com"]}
+    assert json.loads(berth(f"inspect --json {sandbox.sandbox_id}"))["network"] == {"public": False, "allow": ["example.com"]}
     with pytest.raises(SandboxException, match="--allow-private"):
         sandbox.update_network({"allow_out": ["10.0.0.0/8"]})
     sandbox.update_network({})
-    assert json.loads(berth(f"inspect {sandbox.sandbox_id}"))["network"] == {"public": False, "allow": []}
+    assert json.loads(berth(f"inspect --json {sandbox.sandbox_id}"))["network"] == {"public": False, "allow": []}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ fn add_template(home: &Home, template: &str, variable: &str) -> String {
 fn with_templates(templates: &[(&str, &str)]) -> Home {
     let home = Home::new();
     private_network(&home);
-    let aliases: String = templates.iter().map(|(template, variable)| add_template(&home, template, variable)).collect();
+    let aliases: String =
+        templates.iter().map(|(template, variable)| add_template(&home, template, variable)).collect();
     home.write(".config/berth/config.toml", format!("[e2b_templates]\n{aliases}"));
     home
 }

@@ -59,10 +59,8 @@ impl Client {
     /// As the two above, but any snapshot of that name gives way once the new one has been taken.
     pub async fn snapshot_over(&self, sandbox: &Sandbox, name: &Name, disk_only: bool) -> Result {
         let staging = if disk_only { self.stage_disk(sandbox.name()).await } else { self.stage(sandbox, false).await }?;
-        if self.home().snapshots().exists(name)? {
-            self.remove_snapshot(name)?;
-        }
-        self.publish(name, async { Ok(staging) }).await
+        let (snapshots, name) = (self.home().snapshots(), name.clone());
+        blocking::run(move || snapshots.publish_over(staging, &name)).await
     }
 
     async fn publish(&self, name: &Name, stage: impl Future<Output = Result<Staging>>) -> Result {

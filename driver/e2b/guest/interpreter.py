@@ -223,9 +223,11 @@ class Context:
 
     @staticmethod
     def run(kernel: Kernel, code: str, variables: Json, has_left: Callable[[], bool]) -> Iterator[Json]:
-        if variables and (failures := list(events(kernel.run(SET_VARIABLES.format(variables), silent=True)))):
-            yield from failures
-            return
+        if variables:
+            told = list(events(kernel.run(SET_VARIABLES.format(variables), silent=True)))
+            yield from told
+            if any(event["type"] == "error" for event in told):
+                return
         yield from events(kernel.run(code, has_left=has_left))
         if variables:
             yield from events(kernel.run(RESET_VARIABLES, silent=True))

@@ -2,7 +2,7 @@
 # berth's stand-in for sudo, in an image that has none. It never asks for a password.
 set -eu
 
-user=root group='' reset=--reset-env shell='' is_question=false
+user=root group='' reset=--reset-env shell='' is_question=false sets_home=false
 while getopts :EHKSikng:p:su:v-: option; do
   case $option:${OPTARG:-} in
     u:*) user=$OPTARG ;;
@@ -12,7 +12,8 @@ while getopts :EHKSikng:p:su:v-: option; do
     i:* | -:login) shell=login ;;
     s:* | -:shell) shell=plain ;;
     [Kkv]:*) is_question=true ;;
-    [HSnp]:* | -:non-interactive | -:set-home | -:stdin) ;;
+    H:* | -:set-home) sets_home=true ;;
+    [Snp]:* | -:non-interactive | -:stdin) ;;
     *)
       echo "sudo: this stand-in does not know the option ${OPTARG:-$option}; install sudo in the image" >&2
       exit 1
@@ -32,6 +33,7 @@ case $shell:$# in
     exit 1
     ;;
 esac
+if $sets_home; then set -- "HOME=$(getent passwd "$user" | cut -d : -f 6)" "$@"; fi
 [ -n "$group" ] || group=$(id -g "$user")
 exec /usr/local/bin/sudo-setpriv --reuid "$user" --regid "$group" --init-groups ${reset:+"$reset"} \
   env "SUDO_USER=${USER:-user}" "$@"

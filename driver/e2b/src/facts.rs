@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use berth_client::OnExpire;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Answer, Kind};
@@ -12,6 +13,8 @@ pub type Labels = BTreeMap<String, String>;
 pub const TEMPLATE: &str = "e2b.template";
 /// That of the default user, once that has been set up.
 pub const HOME: &str = "e2b.home";
+/// It is there until the sandbox's creation has been answered.
+pub const UNFINISHED: &str = "e2b.unfinished";
 const SETTINGS: &str = "e2b.settings";
 const METADATA: &str = "e2b.metadata.";
 
@@ -28,6 +31,8 @@ pub struct Settings {
     pub secure: bool,
     /// Ports need no token.
     pub public_traffic: bool,
+    /// While it is paused, berth's own setting is never to remove it.
+    pub on_timeout: OnExpire,
     /// If set, traffic resumes the sandbox for this many seconds.
     pub auto_resume: Option<u32>,
     pub mask_request_host: Option<String>,

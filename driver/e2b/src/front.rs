@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use berth_client::Client;
 use berth_serving::{Gate, Key};
+use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use crate::certificates::Certificates;
@@ -12,11 +13,15 @@ use crate::domain::Domain;
 use crate::turns::Turns;
 use crate::watchers::Watchers;
 
+const SEARCHES_AT_ONCE: usize = 4;
+
 pub struct Front {
     pub(crate) gate: Arc<Gate>,
     pub(crate) domain: Domain,
     pub(crate) turns: Turns,
     pub(crate) watchers: Watchers,
+    /// For the sandbox of a signed URL. Anyone can ask for one, and it reads the record of every sandbox.
+    pub(crate) searches: Arc<Semaphore>,
     key: Key,
     certificates: Certificates,
 }
@@ -26,7 +31,8 @@ impl Front {
     pub fn new(gate: Arc<Gate>, key: Key, domain: Option<&str>, port: u16) -> Result<Self> {
         let domain = Domain::new(domain, port)?;
         let certificates = Certificates::new(&gate.client.home().notes(), &domain.name)?;
-        Ok(Self { gate, domain, turns: Turns::default(), watchers: Watchers::default(), key, certificates })
+        let searches = Arc::new(Semaphore::new(SEARCHES_AT_ONCE));
+        Ok(Self { gate, domain, searches, turns: Turns::default(), watchers: Watchers::default(), key, certificates })
     }
 
     /// Lines for a shell, which point the SDKs to the server at `url`.
@@ -53,6 +59,11 @@ impl Front {
     /// Some SDKs take only a key of this form.
     pub(crate) fn api_key(&self) -> String {
         format!("e2b_{}", self.key.derive("e2b key"))
+    }
+
+    /// Forty digits that stand for a request.
+    pub(crate) fn secret_for(&self, request: &[u8]) -> String {
+        self.key.derive(&format!("e2b request {}", hex::encode(request)))
     }
 
     /// It opens the commands and files of the sandbox that has this id in berth.

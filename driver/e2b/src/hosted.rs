@@ -14,6 +14,8 @@ use crate::front::Front;
 
 pub const ACCESS_TOKEN: &str = "x-access-token";
 pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// A timeout counts from the answer. Until then this much more applies, in case the server dies.
+pub const TIME_TO_START: Duration = Duration::from_secs(600);
 /// What a sandbox whose time is up gets to finish its pause, before it is described as it is.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -21,6 +23,18 @@ pub struct Hosted {
     pub sandbox: Sandbox,
     pub options: Options,
     pub facts: Facts,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    Kept,
+    Discarded,
+}
+
+impl From<Option<bool>> for Memory {
+    fn from(is_kept: Option<bool>) -> Self {
+        if is_kept == Some(false) { Self::Discarded } else { Self::Kept }
+    }
 }
 
 pub fn is_paused(info: &SandboxInfo) -> bool {
@@ -85,22 +99,35 @@ impl Hosted {
         past_deadline(client, client.info(self.name()).await?).await
     }
 
-    pub async fn set_ttl(&self, client: &Client, ttl: Duration) -> Answer<()> {
-        Ok(client.update(self.name(), Changes { ttl: Some(ttl), ..Changes::default() }).await?)
+    /// The changes that have it time out after `seconds` from now.
+    pub fn timeout(&self, seconds: u32) -> Changes {
+        Changes { ttl: Some(ttl(seconds)), on_expire: Some(self.facts.settings.on_timeout), ..Changes::default() }
+    }
+
+    pub async fn set_timeout(&self, client: &Client, seconds: u32) -> Answer<()> {
+        Ok(client.update(self.name(), self.timeout(seconds)).await?)
+    }
+
+    /// From before a pause until after the next start, its time may run out and must not remove it.
+    pub async fn spare(&self, client: &Client, ttl: Option<Duration>) -> Answer<()> {
+        let on_expire = (self.facts.settings.on_timeout == OnExpire::Remove).then_some(OnExpire::Stop);
+        Ok(client.update(self.name(), Changes { ttl, on_expire, ..Changes::default() }).await?)
     }
 
     /// Lets one that is paused run for `seconds`. It blocks.
-    pub async fn resume(&self, front: &Front, info: &SandboxInfo, seconds: u32) -> Answer<()> {
+    pub async fn resume(&self, front: &Front, info: &SandboxInfo, seconds: u32, memory: Memory) -> Answer<()> {
         let client = front.client();
         let _place = front.gate.admission.admit_again(self.name()).await?;
         if info.state == State::Paused {
             self.sandbox.resume().await?;
-        } else {
-            // An earlier timeout must not run out during the start, or remove one that fails to start.
-            self.set_ttl(client, Duration::ZERO).await?;
-            client.start(self.name()).await?;
+            return self.set_timeout(client, seconds).await;
         }
-        self.set_ttl(client, ttl(seconds)).await
+        self.spare(client, Some(ttl(seconds) + TIME_TO_START)).await?;
+        if memory == Memory::Discarded {
+            client.stop(self.name(), Duration::ZERO).await?;
+        }
+        client.start(self.name()).await?;
+        self.set_timeout(client, seconds).await
     }
 
     /// For traffic to the guest, which wakes a sandbox that was made to be woken so.
@@ -120,7 +147,7 @@ impl Hosted {
         let info = self.info(front.client()).await?;
         match self.facts.settings.auto_resume {
             _ if !is_paused(&info) => {}
-            Some(seconds) if info.suspended => self.resume(front, &info, seconds).await?,
+            Some(seconds) if info.suspended => self.resume(front, &info, seconds, Memory::Kept).await?,
             _ => return Err(gone("it is paused; connect to it first")),
         }
         let sandbox = front.client().open(self.name())?;

@@ -21,8 +21,9 @@ pub async fn serve(front: &Arc<Front>, id: &str, request: Request) -> Answer<Res
     let hosted = Hosted::find(front.client(), id)?;
     let (mut parts, body) = request.into_parts();
     let settings = &hosted.facts.settings;
-    // For contexts, the Python SDK sends only the traffic token.
-    let has_token = hosted.has_access_token(front, &parts.headers) || hosted.has_traffic_token(front, &parts.headers);
+    // For contexts, the Python SDK sends only the traffic token. That must not run code.
+    let has_token = hosted.has_access_token(front, &parts.headers)
+        || parts.uri.path().starts_with("/contexts") && hosted.has_traffic_token(front, &parts.headers);
     if !has_token && (settings.secure || !settings.public_traffic) {
         return Err(Kind::Unauthenticated.because("the sandbox's token is missing or wrong; connect to it again"));
     }

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use berth_client::{Client, FileStream, Files, Sandbox, random};
+use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::error::{Answer, Kind};
+use crate::error::{Answer, Failure, Kind};
 
 const MOST_FOR_A_SANDBOX: usize = 128;
 
@@ -17,6 +18,10 @@ pub struct Watch {
     pub files: Option<Files>,
     /// How often it has been asked to catch up, and has not yet. A poll that ends early leaves one.
     pub unanswered: usize,
+    /// What a poll has read and not answered with.
+    pub events: Vec<Value>,
+    /// What ended the last poll, after the events that it answered with.
+    pub failure: Option<Failure>,
 }
 
 struct Watcher {

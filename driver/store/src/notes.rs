@@ -1,5 +1,6 @@
 //! Small private files that a front keeps, in the home or beside a sandbox.
 
+use std::collections::BTreeSet;
 use std::fs::DirBuilder;
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
@@ -17,6 +18,10 @@ pub struct Notes(pub(crate) PathBuf);
 impl Notes {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
+    }
+
+    pub fn names(&self) -> Result<BTreeSet<String>> {
+        Ok(files::entries(&self.0)?.into_iter().map(|entry| entry.name).collect())
     }
 
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {

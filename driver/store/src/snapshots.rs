@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use berth_model::{Code, Error, Name, Result, SnapshotInfo, at};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use tracing::warn;
 
 use crate::atomic::AtomicWrite;
@@ -125,6 +126,21 @@ impl Snapshots {
             Err(_) if self.exists(name)? => Err(Error::NameTaken(name.clone())),
             Err(error) => Err(at(self.path(name))(error)),
         }
+    }
+
+    /// As [`Snapshots::publish`], but one that has the name gives way, in one step.
+    pub fn publish_over(&self, staging: Staging, name: &Name) -> Result {
+        if !self.exists(name)? {
+            return self.publish(staging, name);
+        }
+        if let Err(newer @ Error::Format { .. }) = self.open(name)?.description() {
+            return Err(newer);
+        }
+        files::sync_with_entries(staging.path())?;
+        let path = self.path(name);
+        // The old one then goes with the staging folder.
+        renameat2(AT_FDCWD, staging.path(), AT_FDCWD, &path, RenameFlags::RENAME_EXCHANGE).map_err(at(&path))?;
+        files::sync(&self.0)
     }
 
     pub fn list(&self) -> Result<Vec<SnapshotInfo>> {

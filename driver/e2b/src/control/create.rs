@@ -1,7 +1,6 @@
 //! Makes a sandbox.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
@@ -10,7 +9,7 @@ use berth_client::image::{Silent, Source};
 use berth_client::{
     Changes, Creation, Engine, Expiry, Name, OnExpire, Options, Policy, Pull, check_options, random, resolve_engine,
 };
-use ring::digest::{SHA256, digest};
+
 use serde::Deserialize;
 use serde_json::Value;
 use tracing::warn;
@@ -22,11 +21,9 @@ use super::templates::{self, Saved, Template};
 use crate::error::{Answer, Kind, not_honoured};
 use crate::facts::{self, Facts, Settings};
 use crate::front::Front;
-use crate::hosted::{Hosted, ttl};
+use crate::hosted::{Hosted, TIME_TO_START, ttl};
 use crate::request::check_variables;
 
-/// A timeout counts from the answer. Until then this much more applies, in case the server dies.
-pub const TIME_TO_START: Duration = Duration::from_secs(600);
 /// The least for which traffic resumes a sandbox.
 const SHORTEST_RESUME: u32 = 300;
 const MAX_METADATA: usize = 64 << 10;
@@ -68,7 +65,6 @@ struct Plan {
     id: Name,
     facts: Facts,
     timeout: u32,
-    on_expire: OnExpire,
     policy: Policy,
     env: BTreeMap<String, String>,
     cpus: Option<u8>,
@@ -84,10 +80,10 @@ pub fn random_id() -> Name {
     id_of(&random::hex::<10>())
 }
 
-/// With a key, it is the same at each try.
-pub fn new_id(headers: &HeaderMap, body: &[u8]) -> Name {
+/// With a key, it is the same at each try, and still nobody else can work it out.
+pub fn new_id(front: &Front, headers: &HeaderMap, body: &[u8]) -> Name {
     match headers.get("idempotency-key").filter(|key| !key.is_empty()) {
-        Some(key) => id_of(&hex::encode(&digest(&SHA256, &[key.as_bytes(), body].join(&0)).as_ref()[..10])),
+        Some(key) => id_of(&front.secret_for(&[key.as_bytes(), body].join(&0))[..20]),
         None => random_id(),
     }
 }
@@ -113,6 +109,7 @@ impl NewSandbox {
         let rules = self.network.unwrap_or_default();
         let settings = Settings {
             secure: self.secure.unwrap_or(true),
+            on_timeout: on_expire,
             public_traffic: rules.allow_public_traffic.unwrap_or(true),
             auto_resume: auto_resume.then_some(timeout.max(SHORTEST_RESUME)),
             mask_request_host: rules.checked_mask()?,
@@ -126,9 +123,8 @@ impl NewSandbox {
         Ok(Plan {
             id,
             timeout,
-            on_expire,
             policy: network::policy(&settings.egress, &front.client().settings().net)?,
-            facts: Facts { template: self.template.unwrap_or("base".into()), metadata, settings },
+            facts: Facts { template: self.template.unwrap_or(templates::BASE.into()), metadata, settings },
             env,
             cpus: self.cpu_count,
             memory: self.memory_mb.map(|mib| u64::from(mib) << 20),
@@ -140,7 +136,9 @@ impl Plan {
     /// On top of the operator's defaults, or of a snapshot's options.
     fn apply(&self, options: &mut Options) {
         self.facts.write(&mut options.labels);
-        options.expiry = Expiry { ttl: Some(ttl(self.timeout) + TIME_TO_START), idle: None, action: self.on_expire };
+        options.labels.insert(facts::UNFINISHED.into(), String::new());
+        let action = self.facts.settings.on_timeout;
+        options.expiry = Expiry { ttl: Some(ttl(self.timeout) + TIME_TO_START), idle: None, action };
         options.network = self.policy.network.clone();
         options.deny = self.policy.deny.clone();
         options.env.extend(self.env.clone());
@@ -151,7 +149,7 @@ impl Plan {
     fn checked(&self, front: &Front, mut options: Options) -> Answer<Options> {
         let client = front.client();
         self.apply(&mut options);
-        if self.on_expire == OnExpire::Suspend {
+        if options.expiry.action == OnExpire::Suspend {
             let engine: Engine = resolve_engine(client.host(), options.engine)?.0;
             needs_kvm(Some(engine), "autoPause", "keep_memory=False")?;
         }
@@ -184,16 +182,21 @@ impl Plan {
         Ok(())
     }
 
-    /// Sets up the account, and starts the timeout.
+    /// Sets up the account, and starts the timeout, unless an earlier try has.
     async fn finish(&self, front: &Front) -> Answer<Hosted> {
         let client = front.client();
-        client.start(&self.id).await?;
-        let hosted = Hosted::find(client, &self.id.to_string())?;
+        let mut hosted = Hosted::find(client, &self.id.to_string())?;
+        if !hosted.options.labels.contains_key(facts::UNFINISHED) {
+            return Ok(hosted);
+        }
+        let _place = front.gate.admission.admit_again(&self.id).await?;
+        hosted.sandbox = client.start(&self.id).await?;
         if !hosted.options.labels.contains_key(facts::HOME) {
             hosted.set_up_account().await?;
         }
         let labels = [(facts::HOME.into(), hosted.account(None).await?.home)].into();
-        client.update(&self.id, Changes { ttl: Some(ttl(self.timeout)), labels, ..Changes::default() }).await?;
+        let unlabel = vec![facts::UNFINISHED.into()];
+        client.update(&self.id, Changes { labels, unlabel, ..hosted.timeout(self.timeout) }).await?;
         Ok(hosted)
     }
 }
@@ -209,7 +212,7 @@ pub async fn create(front: &Front, new: NewSandbox, id: Name) -> Answer<Response
             Template::Snapshot(saved) => plan.restore(front, *saved).await?,
         }
     }
-    let _place = if is_new { None } else { Some(front.gate.admission.admit_again(&plan.id).await?) };
+
     let finished = plan.finish(front).await;
     if finished.is_err()
         && is_new

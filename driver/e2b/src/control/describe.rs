@@ -64,7 +64,7 @@ pub fn detail(front: &Front, info: &SandboxInfo, facts: &Facts) -> Value {
         "network": network,
         "lifecycle": {
             "autoResume": settings.auto_resume.is_some(),
-            "onTimeout": if info.on_expire == OnExpire::Remove { "kill" } else { "pause" },
+            "onTimeout": if settings.on_timeout == OnExpire::Remove { "kill" } else { "pause" },
         },
         "pausedRetentionSeconds": null,
         "expiresAt": null,

@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use berth_client::{Engine, SandboxInfo, text};
+use berth_client::{Changes, Engine, SandboxInfo, text};
 use serde::Deserialize;
 
 use super::describe;
 use crate::error::{Answer, Kind, not_honoured};
 use crate::front::Front;
-use crate::hosted::{Hosted, is_paused, ttl};
+use crate::hosted::{Hosted, Memory, is_paused, ttl};
 
 pub const DEFAULT_TIMEOUT: u32 = 300;
 
@@ -50,15 +50,12 @@ pub async fn connect(front: &Front, hosted: &Hosted, request: Connect) -> Answer
     let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let info = hosted.info(client).await?;
     let status = if is_paused(&info) {
-        if request.memory == Some(false) && info.suspended {
-            client.stop(hosted.name(), Duration::ZERO).await?;
-        }
-        hosted.resume(front, &info, seconds).await?;
+        hosted.resume(front, &info, seconds, request.memory.into()).await?;
         StatusCode::CREATED
     } else {
         let wanted = text::timestamp(SystemTime::now() + ttl(seconds));
         if info.expires_at.is_some_and(|deadline| deadline < wanted) {
-            hosted.set_ttl(client, ttl(seconds)).await?;
+            hosted.set_timeout(client, seconds).await?;
         }
         StatusCode::OK
     };
@@ -73,7 +70,7 @@ pub struct Timeout {
 
 pub async fn set_timeout(front: &Front, hosted: &Hosted, Timeout { timeout }: Timeout) -> Answer<Response> {
     running_info(front, hosted).await?;
-    hosted.set_ttl(front.client(), ttl(timeout)).await?;
+    hosted.set_timeout(front.client(), timeout).await?;
     done()
 }
 
@@ -89,14 +86,19 @@ pub async fn pause(front: &Front, hosted: &Hosted, request: Pause) -> Answer<Res
         return Err(not_honoured("requireHealthyGuest", "leave it out"));
     }
     let client = front.client();
-    let info = running_info(front, hosted).await?;
-    if request.memory == Some(false) {
-        client.stop(hosted.name(), Duration::ZERO).await?;
-    } else {
+    let (info, memory) = (hosted.info(client).await?, Memory::from(request.memory));
+    if memory == Memory::Kept && !is_paused(&info) {
         needs_kvm(info.engine, "pause", "keep_memory=False")?;
-        hosted.sandbox.suspend().await?;
     }
-    // Or else `berth prune` would remove it once that had passed.
-    hosted.set_ttl(client, Duration::ZERO).await?;
+    hosted.spare(client, None).await?;
+    let paused = match memory {
+        _ if is_paused(&info) => return Err(Kind::Conflict.because("the sandbox is paused already")),
+        Memory::Kept => hosted.sandbox.suspend().await,
+        Memory::Discarded => client.stop(hosted.name(), Duration::ZERO).await,
+    };
+    if paused.is_err() && hosted.sandbox.ready().await.is_ok() {
+        client.update(hosted.name(), Changes { on_expire: Some(info.on_expire), ..Changes::default() }).await?;
+    }
+    paused?;
     done()
 }

@@ -31,7 +31,7 @@ async fn route(front: &Front, parts: &Parts, body: &[u8]) -> Answer<Response> {
     let segments: Vec<&str> = path.strip_prefix("/v2").unwrap_or(path).split('/').skip(1).collect();
     match (&parts.method, &segments[..]) {
         (&Method::POST, ["sandboxes"]) => {
-            create::create(front, json(body)?, create::new_id(&parts.headers, body)).await
+            create::create(front, json(body)?, create::new_id(front, &parts.headers, body)).await
         }
         (&Method::GET, ["sandboxes"]) => list::list(front, query(&parts.uri)?).await,
         (_, ["sandboxes", id, action @ ..]) => route_to_sandbox(front, id, action, parts, body).await,

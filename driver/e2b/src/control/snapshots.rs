@@ -7,15 +7,15 @@ use berth_client::{Name, Options, random};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::create::{TIME_TO_START, random_id};
+use super::create::random_id;
 use super::describe;
 use super::lifetime::{DEFAULT_TIMEOUT, done, needs_kvm, running_info};
 use super::page::{self, Item, Order};
-use super::templates::{Saved, find_snapshot};
+use super::templates::{Saved, find_snapshot, is_operators_name};
 use crate::error::{Answer, Kind};
 use crate::facts;
 use crate::front::Front;
-use crate::hosted::{Hosted, ttl};
+use crate::hosted::{Hosted, TIME_TO_START, ttl};
 
 const MOST_FORKS: usize = 100;
 
@@ -29,20 +29,20 @@ pub struct Fork {
 /// It makes all of the copies, or none.
 pub async fn fork(front: &Front, hosted: &Hosted, request: Fork) -> Answer<Response> {
     let client = front.client();
-    let (count, ttl) = (request.count.unwrap_or(1), ttl(request.timeout.unwrap_or(DEFAULT_TIMEOUT)));
+    let (count, timeout) = (request.count.unwrap_or(1), request.timeout.unwrap_or(DEFAULT_TIMEOUT));
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Kind::Invalid.because(format!("a fork makes 1 to {MOST_FORKS} copies; change `count`")));
     }
-    needs_kvm(running_info(front, hosted).await?.engine, "fork", "a snapshot with memory=False")?;
+    needs_kvm(running_info(front, hosted).await?.engine, "fork", "a snapshot with mode=\"filesystem\"")?;
     front.gate.permits.check_options(client, &Options { ports: Vec::new(), ..hosted.options.clone() })?;
     let ids: Vec<Name> = std::iter::repeat_with(random_id).take(count).collect();
     let places = ids.iter().map(|id| front.gate.admission.admit(id, hosted.options.shape()));
     let _places = places.collect::<Result<Vec<_>, _>>()?;
-    client.fork_with(&hosted.sandbox, &ids, &|options| options.expiry.ttl = Some(ttl + TIME_TO_START)).await?;
+    client.fork_with(&hosted.sandbox, &ids, &|options| options.expiry.ttl = Some(ttl(timeout) + TIME_TO_START)).await?;
 
     let mut results = Vec::new();
     for id in ids {
-        results.push(match start_timeout(front, &id, ttl).await {
+        results.push(match start_timeout(front, &id, timeout).await {
             Ok(copy) => json!({"sandbox": describe::connection(front, &copy)}),
             Err(failure) => json!({"error": failure.for_control().plain_object()}),
         });
@@ -50,9 +50,9 @@ pub async fn fork(front: &Front, hosted: &Hosted, request: Fork) -> Answer<Respo
     Ok((StatusCode::CREATED, Json(results)).into_response())
 }
 
-async fn start_timeout(front: &Front, id: &Name, ttl: std::time::Duration) -> Answer<Hosted> {
+async fn start_timeout(front: &Front, id: &Name, seconds: u32) -> Answer<Hosted> {
     let copy = Hosted::find(front.client(), &id.to_string())?;
-    copy.set_ttl(front.client(), ttl).await.map(|()| copy)
+    copy.set_timeout(front.client(), seconds).await.map(|()| copy)
 }
 
 fn is_e2bs(saved: &Saved) -> bool {
@@ -76,13 +76,13 @@ pub async fn take(front: &Front, hosted: &Hosted, request: NewSnapshot) -> Answe
     let name = request.name.unwrap_or_else(|| format!("e2b-{}", random::hex::<10>()));
     let name: Name = name.parse().map_err(|error| Kind::Invalid.because(format!("the snapshot's name: {error}")))?;
     // It would take the place of that template for every caller.
-    let is_template = name.to_string() == "base" || client.settings().e2b_templates.contains_key(&name.to_string());
+    let is_template = is_operators_name(client, &name.to_string());
     if is_template || find_snapshot(client, &name.to_string())?.is_some_and(|saved| !is_e2bs(&saved)) {
         return Err(Kind::Conflict.because(format!("the name {name} is taken on this host; choose another")));
     }
     let disk_only = request.memory == Some(false);
     if !disk_only {
-        needs_kvm(running_info(front, hosted).await?.engine, "create_snapshot", "memory=False")?;
+        needs_kvm(running_info(front, hosted).await?.engine, "create_snapshot", "mode=\"filesystem\"")?;
     }
     client.snapshot_over(&hosted.sandbox, &name, disk_only).await?;
     Ok((StatusCode::CREATED, Json(object(&name))).into_response())

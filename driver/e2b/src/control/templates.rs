@@ -6,6 +6,7 @@ use berth_serving::Permits;
 
 use crate::error::{Answer, Kind};
 
+pub const BASE: &str = "base";
 /// It has what E2B's own has: bash, Python, git, curl and a compiler.
 const BASE_IMAGE: &str = "python:3.11";
 const INTERPRETER: &str = "code-interpreter-v1";
@@ -32,6 +33,12 @@ pub fn find_snapshot(client: &Client, id: &str) -> Answer<Option<Saved>> {
     Ok(description.map(|saved| Saved { name, spec: saved.spec, disk_only: saved.disk_only }))
 }
 
+/// Whether a template that the operator provides has this name, or leads to it.
+pub fn is_operators_name(client: &Client, name: &str) -> bool {
+    let mut aliases = client.settings().e2b_templates.iter();
+    [BASE, INTERPRETER].contains(&name) || aliases.any(|(alias, target)| alias == name || target == name)
+}
+
 /// An alias comes first, then a snapshot, and then an image. It blocks.
 pub fn find(client: &Client, permits: &Permits, id: &str) -> Answer<Template> {
     let alias = client.settings().e2b_templates.get(id);
@@ -39,8 +46,8 @@ pub fn find(client: &Client, permits: &Permits, id: &str) -> Answer<Template> {
     if let Some(saved) = find_snapshot(client, target)? {
         return Ok(Template::Snapshot(Box::new(saved)));
     }
-    let is_operators = alias.is_some() || id == "base";
-    let image = if target == "base" { BASE_IMAGE } else { target };
+    let is_operators = alias.is_some() || id == BASE;
+    let image = if target == BASE { BASE_IMAGE } else { target };
     let source = image.parse().map_err(|error| Kind::Invalid.because(format!("the template {id:?}: {error}")))?;
     if target == INTERPRETER && client.images().find(&source)?.is_none() {
         return Err(Kind::NotFound.because(format!(

@@ -23,6 +23,10 @@ use crate::hosted::Hosted;
 use crate::request::check_variables;
 
 const ID_PREFIX: &str = "e2b-";
+/// With more notes than this, those of processes that ended unseen are removed.
+const FEW_NOTES: usize = 32;
+/// berth remembers all of a command that is this short.
+const SHORT_COMMAND: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -85,9 +89,24 @@ impl Selector {
     }
 }
 
-/// berth remembers only a process's command. The rest of its [`Config`] is noted under its id, for a listing.
+/// berth remembers only the start of a process's command. Its whole [`Config`] is noted under its id, for a listing.
 fn notes(front: &Front, hosted: &Hosted) -> Notes {
     front.client().home().sandbox(hosted.name()).notes()
+}
+
+async fn note(notes: &Notes, hosted: &Hosted, id: &str, config: &Config) -> Answer<()> {
+    let text = json!(config).to_string();
+    if config.envs.is_empty() && config.cwd.is_none() && text.len() <= SHORT_COMMAND {
+        return Ok(());
+    }
+    let mut stale = notes.names()?;
+    if stale.len() > FEW_NOTES {
+        for process in all(hosted).await?.filter(|process| process.state == ProcessState::Running) {
+            stale.remove(&process.id.to_string());
+        }
+        stale.iter().filter(|name| name.starts_with(ID_PREFIX)).try_for_each(|name| notes.remove(name))?;
+    }
+    Ok(notes.write(id, text.as_bytes())?)
 }
 
 #[derive(Deserialize)]
@@ -133,10 +152,8 @@ pub async fn start(front: &Front, hosted: &Hosted, call: &Call, request: Start) 
     let exec = Exec { id: Some(id.parse().expect("letters and digits are an id")), spec, ..Exec::default() };
     let process = hosted.sandbox.start(exec, View::Follow { from: Position::START, input: false }).await?;
     let notes = notes(front, hosted);
-    if (!config.envs.is_empty() || config.cwd.is_some())
-        && let Err(error) = notes.write(&id, json!(config).to_string().as_bytes())
-    {
-        warn!(%error, "a process will be listed without its variables and its folder");
+    if let Err(failure) = note(&notes, hosted, &id, &config).await {
+        warn!("a process will be listed without its variables and its folder: {}", failure.message);
     }
     Ok(follow(Follower { sandbox: hosted.sandbox.clone(), process, notes, is_starter: true }, call.keepalive))
 }

@@ -54,7 +54,12 @@ pub async fn signer(front: &Arc<Front>, id: Option<&str>, query: &Query, operati
         return Err(Kind::Unauthenticated.because("this URL is not signed; get one from download_url or upload_url"));
     }
     let (shared, id, signed) = (front.clone(), id.map(String::from), query.clone());
-    let hosted = front.gate.threads.run(async move || Ok(signed.find_signer(&shared, id, operation))).await??;
+    let place = front.searches.clone().acquire_owned().await.map_err(std::io::Error::other)?;
+    let search = async move || {
+        let _place = place;
+        Ok(signed.find_signer(&shared, id, operation))
+    };
+    let hosted = front.gate.threads.run(search).await??;
     if query.signature_expiration.is_some_and(|expiry| expiry < jiff::Timestamp::now().as_second()) {
         return Err(Kind::Unauthenticated.because("signature is already expired"));
     }

@@ -1,6 +1,8 @@
 //! Downloads and uploads. Their bodies stream.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_compression::tokio::bufread::GzipDecoder;
 use async_stream::stream;
@@ -13,7 +15,7 @@ use berth_client::{Files, UserAttributes};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, BufReader};
-use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::io::StreamReader;
 
 use super::entries;
 use super::files::files_of;
@@ -23,11 +25,20 @@ use crate::hosted::Hosted;
 use crate::request::{self, header};
 
 const BUFFER: usize = 64 << 10;
+/// Of a form, between one piece of a file and the next.
+const MOST_UNUSED: usize = 4 << 20;
 
 type Contents = Box<dyn AsyncBufRead + Unpin + Send>;
 
 fn no_path() -> Failure {
     Kind::Invalid.because("the request names no file; give `path`")
+}
+
+fn malformed(error: multer::Error) -> Failure {
+    match error {
+        multer::Error::StreamReadFailed(cause) => Kind::Invalid.because(format!("cannot read the form: {cause}")),
+        error => Kind::Invalid.because(format!("cannot read the form: {error}")),
+    }
 }
 
 /// A failure cuts the body off, so that it cannot pass for whole. No browser runs it as a page of this server's.
@@ -60,9 +71,17 @@ impl Upload<'_> {
     }
 
     /// `path` wins over a part's own name, since a signature covers only that.
-    async fn write_parts(&self, path: Option<&str>, contents: Contents, boundary: String) -> Answer<Vec<Value>> {
-        let malformed = |error| Kind::Invalid.because(format!("cannot read the form: {error}"));
-        let mut form = multer::Multipart::new(ReaderStream::with_capacity(contents, BUFFER), boundary);
+    async fn write_parts(&self, path: Option<&str>, body: Body, boundary: String) -> Answer<Vec<Value>> {
+        
+        // The parser keeps all that it is fed until it finds a boundary, or the end of a part's headers.
+        let unused = Arc::new(AtomicUsize::new(0));
+        let fed = unused.clone();
+        let pieces = body.into_data_stream().map(move |piece| match piece {
+            Ok(piece) if fed.fetch_add(piece.len(), Ordering::Relaxed) + piece.len() <= MOST_UNUSED => Ok(piece),
+            Ok(_) => Err(io::Error::other("it has over 4 MiB that is in no file")),
+            Err(error) => Err(io::Error::other(error)),
+        });
+        let mut form = multer::Multipart::new(pieces, boundary);
         let mut written = Vec::new();
         while let Some(part) = form.next_field().await.map_err(malformed)? {
             if part.name() != Some("file") || path.is_some() && !written.is_empty() {
@@ -71,7 +90,8 @@ impl Upload<'_> {
                 );
             }
             let path = path.or(part.file_name()).ok_or_else(no_path)?.to_owned();
-            let contents = StreamReader::new(part.map(|piece| piece.map_err(io::Error::other)));
+            let pieces = part.inspect(|_| unused.store(0, Ordering::Relaxed));
+            let contents = StreamReader::new(pieces.map(|piece| piece.map_err(io::Error::other)));
             written.push(self.write(&path, Box::pin(contents)).await?);
         }
         Ok(written)
@@ -105,11 +125,14 @@ pub async fn upload(
 ) -> Answer<Response> {
     let upload = Upload { files: files_of(hosted, account).await?, account, attributes: attributes(headers) };
     let path = path.filter(|path| !path.is_empty());
-    let contents = decoded(headers, body)?;
+
     let written = match multer::parse_boundary(header(headers, "content-type").unwrap_or_default()) {
-        Ok(boundary) => upload.write_parts(path, contents, boundary).await?,
+        Ok(_) if headers.contains_key("content-encoding") => {
+            return Err(not_honoured("Content-Encoding", "send a form as it is, or compress a single file"));
+        }
+        Ok(boundary) => upload.write_parts(path, body, boundary).await?,
         Err(multer::Error::NoBoundary) => return Err(Kind::Invalid.because("the form has no boundary; name one")),
-        Err(_) => vec![upload.write(path.ok_or_else(no_path)?, contents).await?],
+        Err(_) => vec![upload.write(path.ok_or_else(no_path)?, decoded(headers, body)?).await?],
     };
     Ok(Json(written).into_response())
 }

@@ -31,7 +31,14 @@ pub struct Request {
 async fn begin(hosted: &Hosted, call: &Call, request: Request) -> Answer<Watch> {
     let (files, folder) = locate(hosted, call, &request.path).await?;
     let changes = files.watch(&folder, request.recursive).await?;
-    Ok(Watch { changes, folder, files: request.include_entry.then_some(files), unanswered: 0 })
+    Ok(Watch {
+        changes,
+        folder,
+        files: request.include_entry.then_some(files),
+        unanswered: 0,
+        events: Vec::new(),
+        failure: None,
+    })
 }
 
 /// `None` once the watch has caught up.
@@ -94,17 +101,27 @@ pub struct Watcher {
 pub async fn poll(front: &Front, hosted: &Hosted, Watcher { watcher_id }: Watcher) -> Answer<Value> {
     let watch = front.watchers.get(&hosted.sandbox, &watcher_id)?;
     let mut watch = watch.lock().await;
+    if let Some(failure) = watch.failure.take() {
+        return Err(failure);
+    }
+    match catch_up(&mut watch).await {
+        Err(failure) if watch.events.is_empty() => return Err(failure),
+        outcome => watch.failure = outcome.err(),
+    }
+    Ok(json!({"events": std::mem::take(&mut watch.events)}))
+}
+
+async fn catch_up(watch: &mut Watch) -> Answer<()> {
     watch.changes.ask_to_catch_up().await;
     watch.unanswered += 1;
-    let mut events = Vec::new();
-    while watch.unanswered > 0 && events.len() < MOST_EVENTS {
+    while watch.unanswered > 0 && watch.events.len() < MOST_EVENTS {
         let report = watch.changes.next_report().await?;
-        match event(&mut watch, report).await? {
-            Some(event) => events.push(event),
+        match event(watch, report).await? {
+            Some(event) => watch.events.push(event),
             None => watch.unanswered -= 1,
         }
     }
-    Ok(json!({"events": events}))
+    Ok(())
 }
 
 pub fn remove(front: &Front, hosted: &Hosted, Watcher { watcher_id }: Watcher) -> Answer<Value> {
