@@ -85,9 +85,8 @@ def test_a_pause_without_memory_keeps_the_files_and_a_kill_cuts_a_command():
         assert sandbox.connect().files.read("kept") == "text"
         handle = sandbox.commands.run("sleep 1000", background=True, timeout=0)
         assert sandbox.kill()
-        with pytest.raises(SandboxException) as failure:
+        with pytest.raises(TimeoutException, match="killed or reached its end of life"):
             handle.wait()
-        assert isinstance(failure.value, TimeoutException) or "killed" in str(failure.value)
 
 
 def test_a_paused_sandbox_outlasts_its_timeout_and_a_resumed_one_does_not():

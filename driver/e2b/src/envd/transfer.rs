@@ -72,7 +72,6 @@ impl Upload<'_> {
 
     /// `path` wins over a part's own name, since a signature covers only that.
     async fn write_parts(&self, path: Option<&str>, body: Body, boundary: String) -> Answer<Vec<Value>> {
-        
         // The parser keeps all that it is fed until it finds a boundary, or the end of a part's headers.
         let unused = Arc::new(AtomicUsize::new(0));
         let fed = unused.clone();
