@@ -24,13 +24,26 @@ def test_a_command_runs_as_user_with_sudo_and_all_its_variables(sandbox):
         sandbox.commands.run("sudo true", user="nobody", cwd="/")
 
 
+@pytest.mark.parametrize(
+    ("words", "output"),
+    [
+        ("-i echo '$HOME' 'a  b;' && sudo -s umask", "/root a  b;\n0022"),
+        ("-g nogroup sh -c 'id -un; id -gn'", "user\nnogroup"),
+        ("""A="it's" -u '#65534' B=2 sh -c 'echo $A $B $(id -un)'""", "it's 2 nobody"),
+        ("-EH printenv SHARED HOME", "sandbox\n/root"),
+    ],
+)
+def test_the_stand_in_for_sudo_takes_its_options(sandbox, words, output):
+    assert sandbox.commands.run(f"sudo {words}").stdout == f"{output}\n"
+
+
 def test_each_failure_is_its_own_exception(sandbox):
     with pytest.raises(CommandExitException) as failure:
         sandbox.commands.run("echo out; echo err >&2; exit 3")
     assert (failure.value.exit_code, failure.value.stdout, failure.value.stderr) == (3, "out\n", "err\n")
     with pytest.raises(AuthenticationException, match="ghost"):
         sandbox.commands.run("true", user="ghost")
-    with pytest.raises(InvalidArgumentException, match="/nowhere"):
+    with pytest.raises(InvalidArgumentException, match="/nowhere.*`cwd`"):
         sandbox.commands.run("true", cwd="/nowhere")
     with pytest.raises(TimeoutException):
         sandbox.commands.run("sleep 1234", timeout=1)

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 from e2b import SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
@@ -44,6 +45,14 @@ def test_state_is_kept_across_cells_and_servers(run, server):
     variables = "os.getcwd(), os.environ['SHARED'], os.environ.get('OWN')"
     assert run(variables, envs={"SHARED": "a'b", "OWN": "c"}).text == """('/home/user', "a'b", 'c')"""
     assert run(variables).text == "('/home/user', 'sandbox', None)"
+
+
+def test_a_cell_outlives_the_server(run, executor, server):
+    code = "import os, time\nprint(flush=True)\nwhile not os.path.exists('end'): time.sleep(.1)\ndone = {'a': [1]}"
+    with pytest.raises((httpx.TransportError, SandboxException)):
+        run(code, on_stdout=lambda _: server.start())
+    executor.sandbox.files.write("end", "")
+    assert run("done").results[0].json == {"a": [1]}
 
 
 def test_output_streams_and_an_error_has_its_traceback(run, executor):

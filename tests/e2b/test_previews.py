@@ -26,7 +26,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(f"{self.path} {self.headers['Host']} {self.headers['E2B-Traffic-Access-Token']}\n".encode())
+        token = self.headers["E2B-Traffic-Access-Token"]
+        self.wfile.write(f"{self.path} {dict(self.headers)['Host']} {token}\n".encode())
         if self.path == "/slow":
             self.wfile.write(input().encode())
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler)

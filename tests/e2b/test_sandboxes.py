@@ -118,7 +118,8 @@ def test_a_snapshot_is_a_template_and_a_create_that_is_repeated_happens_once(san
 
 def test_network_rules_become_the_keepers_policy(sandbox):
     sandbox.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": ["example.com"]})
-    assert json.loads(berth(f"inspect --json {sandbox.sandbox_id}"))["network"] == {"public": False, "allow": ["example.com"]}
+    network = json.loads(berth(f"inspect --json {sandbox.sandbox_id}"))["network"]
+    assert network == {"public": False, "allow": ["example.com"]}
     with pytest.raises(SandboxException, match="--allow-private"):
         sandbox.update_network({"allow_out": ["10.0.0.0/8"]})
     sandbox.update_network({})

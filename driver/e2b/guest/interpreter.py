@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -59,6 +59,20 @@ def __set(new):
     return reset
 __reset = __set({!r})"""
 RESET_VARIABLES = "__reset(); del __set, __reset"
+# As in E2B, a result that is a list or a dictionary comes as JSON too, if it can.
+START_UP = """\
+def __as_json(value):
+    import json
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return None
+get_ipython().display_formatter.formatters["application/json"].for_type(dict, __as_json)
+get_ipython().display_formatter.formatters["application/json"].for_type(list, __as_json)
+del __as_json"""
+REQUEST_NUMBER = "Berth-Request"
+# The requests whose clients have left, as berth's server tells.
+ABANDONED: deque[str] = deque(maxlen=1024)
 
 
 class RefusedError(Exception):
@@ -215,6 +229,8 @@ class Context:
                 if not self.kernel:
                     self.kernel = Kernel(self.command, self.cwd)
                     self.kernel.wait_until_heard()
+                    if self.language == "python":
+                        yield from events(self.kernel.run(START_UP, silent=True))
                 if not has_left():
                     yield from self.run(self.kernel, code, variables, has_left)
             except (KernelDiedError, OSError) as death:
@@ -281,6 +297,9 @@ class Handler(BaseHTTPRequestHandler):
     def route(self, method: str, path: list[str]) -> None:
         if (method, path) == ("POST", ["execute"]):
             self.execute(self.fields(code=str, context_id=str, language=str, env_vars=dict))
+        elif (method, path) == ("POST", ["interrupt"]):
+            ABANDONED.append(self.headers.get(REQUEST_NUMBER, ""))
+            self.answer(200, None)
         elif (method, path) == ("GET", ["health"]):
             self.answer(200, "OK")
         elif (method, path) == ("GET", ["contexts"]):
@@ -312,8 +331,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status: int, value: object) -> None:
         body = json.dumps(value).encode()
-        self.begin(status, "Content-Length", str(len(body)))
-        self.wfile.write(body)
+        with suppress(ConnectionError):
+            self.begin(status, "Content-Length", str(len(body)))
+            self.wfile.write(body)
 
     def begin(self, status: int, framing: str, value: str) -> None:
         self.send_response(status)
@@ -336,8 +356,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_chunk("")
 
     def has_left(self) -> bool:
-        """A client sends nothing after its request but the connection's end."""
-        return bool(select.select([self.connection], [], [], 0)[0])
+        return self.headers.get(REQUEST_NUMBER) in ABANDONED
 
     def send_chunk(self, text: str) -> None:
         # The code has to be seen to its end also for a client that has left.

@@ -11,6 +11,10 @@ use serde_json::{Value, json};
 /// A message may quote what a caller or a guest has sent.
 const MAX_MESSAGE: usize = 8 << 10;
 
+/// berth's remedies name its flags, for which E2B has these.
+const OPTIONS: [(&str, &str); 4] =
+    [("--workdir", "`cwd`"), ("--user", "`user`"), ("--cpus", "`cpuCount`"), ("--memory", "`memoryMB`")];
+
 pub type Answer<T> = Result<T, Failure>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,7 +91,8 @@ impl<E: Into<Error>> From<E> for Failure {
             ConnectionRefused | GuestUnresponsive | ChannelLost | Disconnected => Kind::Unreachable,
             _ => Kind::Internal,
         };
-        kind.because(error)
+        let in_own_words = |text: String, (flag, option): &(&str, &str)| text.replace(flag, option);
+        kind.because(OPTIONS.iter().fold(error.to_string(), in_own_words))
     }
 }
 

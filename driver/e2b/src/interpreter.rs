@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
+use async_stream::stream;
+use axum::body::Body;
 use axum::extract::Request;
+use axum::http::HeaderValue;
 use axum::http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use axum::response::Response;
-use berth_client::{Code, ProcessInfo, ProcessState};
+use berth_client::{Code, ProcessInfo, ProcessState, Sandbox, random};
 use tokio::net::UnixStream;
+use tokio::runtime::Handle;
+use tracing::debug;
 
 use crate::error::{Answer, Failure, Kind};
 use crate::front::Front;
@@ -16,6 +21,48 @@ use crate::{preview, request};
 
 pub const PORT: u16 = 49999;
 const ID_PREFIX: &str = "interpreter-";
+/// The header by which the script knows a request again.
+const REQUEST_NUMBER: &str = "berth-request";
+
+/// Has a cell interrupted if its client leaves. The end of its connection cannot stand for that, since a restart of
+/// this server ends that too.
+struct Leaving {
+    number: HeaderValue,
+    /// `None` once all of the answer has come.
+    sandbox: Option<Sandbox>,
+}
+
+impl Leaving {
+    fn watch(mut self, body: Body) -> Body {
+        Body::from_stream(stream! {
+            for await piece in body.into_data_stream() {
+                yield piece;
+            }
+            self.finish();
+        })
+    }
+
+    fn finish(&mut self) {
+        self.sandbox = None;
+    }
+}
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        let (Some(sandbox), Ok(runtime)) = (self.sandbox.take(), Handle::try_current()) else { return };
+        let number = self.number.clone();
+        runtime.spawn(async move {
+            if let Err(failure) = interrupt(&sandbox, number).await {
+                debug!("cannot interrupt a cell: {}", failure.message);
+            }
+        });
+    }
+}
+
+async fn interrupt(sandbox: &Sandbox, number: HeaderValue) -> Answer<()> {
+    let request = Request::post("/interrupt").header(REQUEST_NUMBER, number).body(Body::empty());
+    preview::forward(sandbox.connect(PORT).await?, request.expect("its parts are valid")).await.map(drop)
+}
 
 pub async fn serve(front: &Arc<Front>, id: &str, request: Request) -> Answer<Response> {
     let hosted = Hosted::find(front.client(), id)?;
@@ -32,8 +79,13 @@ pub async fn serve(front: &Arc<Front>, id: &str, request: Request) -> Answer<Res
     parts.headers.remove(TRANSFER_ENCODING);
     parts.headers.remove(ACCESS_TOKEN);
     parts.headers.insert(CONTENT_LENGTH, body.len().into());
-    let guest = connect(&hosted.running(front).await?).await?;
-    preview::forward(guest, Request::from_parts(parts, body.into())).await
+    let number = HeaderValue::from(u64::from_le_bytes(random::bytes()));
+    parts.headers.insert(REQUEST_NUMBER, number.clone());
+    let hosted = hosted.running(front).await?;
+    let guest = connect(&hosted).await?;
+    let leaving = Leaving { number, sandbox: (parts.uri.path() == "/execute").then_some(hosted.sandbox) };
+    let response = preview::forward(guest, Request::from_parts(parts, body.into())).await?;
+    Ok(response.map(|body| leaving.watch(body)))
 }
 
 async fn connect(hosted: &Hosted) -> Answer<UnixStream> {

@@ -66,7 +66,9 @@ fn for_next_connection(headers: &mut HeaderMap) {
 pub async fn forward(guest: UnixStream, mut request: Request) -> Answer<Response> {
     let broken =
         |error| Kind::Unreachable.because(format!("the server in the sandbox gave no answer in HTTP: {error}"));
-    let (mut sender, connection) = http1::handshake(TokioIo::new(guest)).await.map_err(broken)?;
+    // Simple servers look for `Host`, as E2B's proxy spells it.
+    let handshake = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(guest));
+    let (mut sender, connection) = handshake.await.map_err(broken)?;
     tokio::spawn(async move {
         if let Err(error) = connection.with_upgrades().await {
             debug!(%error, "a connection to a guest has broken");

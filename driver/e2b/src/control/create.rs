@@ -15,10 +15,10 @@ use serde_json::Value;
 use tracing::warn;
 
 use super::describe;
-use super::lifetime::{DEFAULT_TIMEOUT, needs_kvm};
+use super::lifetime::{DEFAULT_TIMEOUT, WITHOUT_MEMORY, needs_kvm};
 use super::network::{self, Rules, refuse_if_set};
 use super::templates::{self, Saved, Template};
-use crate::error::{Answer, Kind, not_honoured};
+use crate::error::{Answer, Failure, Kind, not_honoured};
 use crate::facts::{self, Facts, Settings};
 use crate::front::Front;
 use crate::hosted::{Hosted, TIME_TO_START, ttl};
@@ -151,7 +151,7 @@ impl Plan {
         self.apply(&mut options);
         if options.expiry.action == OnExpire::Suspend {
             let engine: Engine = resolve_engine(client.host(), options.engine)?.0;
-            needs_kvm(Some(engine), "autoPause", "keep_memory=False")?;
+            needs_kvm(Some(engine), "autoPause", WITHOUT_MEMORY)?;
         }
         check_options(&options)?;
         // A copy publishes no port.
@@ -163,7 +163,12 @@ impl Plan {
         let client = front.client();
         let options = self.checked(front, Options { name: Some(self.id.clone()), ..client.options() })?;
         let _place = front.gate.admission.admit(&self.id, options.shape())?;
-        let image = client.image_for(&options, source, pull, &Silent)?;
+        let image = client.image_for(&options, source, pull, &Silent).map_err(|error| {
+            let (Failure { kind, message }, id) = (error.into(), &self.facts.template);
+            kind.because(format!(
+                "the template {id:?} is the image {source}, unless e2b_templates names another: {message}"
+            ))
+        })?;
         let creation = Creation { origin: Some(self.id.to_string()), refuses_links: true };
         client.create_with(&image, options, &creation).await?;
         Ok(())

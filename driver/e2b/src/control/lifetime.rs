@@ -14,6 +14,7 @@ use crate::front::Front;
 use crate::hosted::{Hosted, Memory, is_paused, ttl};
 
 pub const DEFAULT_TIMEOUT: u32 = 300;
+pub const WITHOUT_MEMORY: &str = "keep_memory=False (keepMemory in JavaScript)";
 
 pub fn done() -> Answer<Response> {
     Ok(StatusCode::NO_CONTENT.into_response())
@@ -88,7 +89,7 @@ pub async fn pause(front: &Front, hosted: &Hosted, request: Pause) -> Answer<Res
     let client = front.client();
     let (info, memory) = (hosted.info(client).await?, Memory::from(request.memory));
     if memory == Memory::Kept && !is_paused(&info) {
-        needs_kvm(info.engine, "pause", "keep_memory=False")?;
+        needs_kvm(info.engine, "pause", WITHOUT_MEMORY)?;
     }
     hosted.spare(client, None).await?;
     let paused = match memory {

@@ -18,6 +18,7 @@ use crate::front::Front;
 use crate::hosted::{Hosted, TIME_TO_START, ttl};
 
 const MOST_FORKS: usize = 100;
+const OF_FILES: &str = "the newest Python SDK's create_snapshot(mode=\"filesystem\")";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +34,7 @@ pub async fn fork(front: &Front, hosted: &Hosted, request: Fork) -> Answer<Respo
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Kind::Invalid.because(format!("a fork makes 1 to {MOST_FORKS} copies; change `count`")));
     }
-    needs_kvm(running_info(front, hosted).await?.engine, "fork", "a snapshot with mode=\"filesystem\"")?;
+    needs_kvm(running_info(front, hosted).await?.engine, "fork", OF_FILES)?;
     front.gate.permits.check_options(client, &Options { ports: Vec::new(), ..hosted.options.clone() })?;
     let ids: Vec<Name> = std::iter::repeat_with(random_id).take(count).collect();
     let places = ids.iter().map(|id| front.gate.admission.admit(id, hosted.options.shape()));
@@ -82,7 +83,7 @@ pub async fn take(front: &Front, hosted: &Hosted, request: NewSnapshot) -> Answe
     }
     let disk_only = request.memory == Some(false);
     if !disk_only {
-        needs_kvm(running_info(front, hosted).await?.engine, "create_snapshot", "mode=\"filesystem\"")?;
+        needs_kvm(running_info(front, hosted).await?.engine, "snapshot", OF_FILES)?;
     }
     client.snapshot_over(&hosted.sandbox, &name, disk_only).await?;
     Ok((StatusCode::CREATED, Json(object(&name))).into_response())

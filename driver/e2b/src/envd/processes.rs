@@ -8,7 +8,7 @@ use axum::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use berth_client::{
-    Exec, ExitStatus, Notes, Offsets, Position, Process, ProcessEvent, ProcessId, ProcessInfo, ProcessSpec,
+    Code, Exec, ExitStatus, Notes, Offsets, Position, Process, ProcessEvent, ProcessId, ProcessInfo, ProcessSpec,
     ProcessState, Sandbox, Stream, View, WindowSize, random,
 };
 use serde::{Deserialize, Serialize};
@@ -150,7 +150,12 @@ pub async fn start(front: &Front, hosted: &Hosted, call: &Call, request: Start) 
     };
     let id = format!("{ID_PREFIX}{}", random::hex::<6>());
     let exec = Exec { id: Some(id.parse().expect("letters and digits are an id")), spec, ..Exec::default() };
-    let process = hosted.sandbox.start(exec, View::Follow { from: Position::START, input: false }).await?;
+    let process = match hosted.sandbox.start(exec, View::Follow { from: Position::START, input: false }).await {
+        Err(error) if error.code() == Code::CommandNotFound => {
+            return Err(Kind::Invalid.because(format!("{error}; use a template that has it")));
+        }
+        process => process?,
+    };
     let notes = notes(front, hosted);
     if let Err(failure) = note(&notes, hosted, &id, &config).await {
         warn!("a process will be listed without its variables and its folder: {}", failure.message);
