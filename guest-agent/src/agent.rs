@@ -11,7 +11,7 @@ use crate::children::Children;
 use crate::disk::Disk;
 use crate::extras::Extras;
 use crate::freezer::Freezer;
-use crate::mounts::Volumes;
+use crate::mounts::{Copies, Volumes};
 use crate::net::Network;
 use crate::outbox::Outbox;
 use crate::processes::Processes;
@@ -23,6 +23,7 @@ pub struct Agent {
     pub disk: Disk,
     pub stores: Stores,
     pub volumes: Volumes,
+    pub copies: Copies,
     pub extras: Mutex<Extras>,
     pub freezer: Freezer,
     pub children: Arc<Children>,
@@ -51,6 +52,7 @@ impl Agent {
             stores: Stores::mount(&disk),
             disk,
             volumes: Volumes::default(),
+            copies: Copies::default(),
             extras: Mutex::default(),
             freezer: Freezer::default(),
             children,

@@ -20,7 +20,7 @@ use crate::files::{path_of, unless_absent};
 use crate::root::{Memory, figure};
 
 /// `work` is mounted over the root cgroup, so that programs find their limits where a container has them.
-const WORK: &str = "/sys/fs/cgroup";
+pub const WORK: &str = "/sys/fs/cgroup";
 const MAX_TASKS: &str = "30000";
 const CONTROLLERS: &str = "+cpu +memory +pids";
 const SPARE: usize = 8;
@@ -132,6 +132,7 @@ struct Pool {
     spare: Vec<Cgroup>,
     /// Those that still held something when their process ended.
     lingering: VecDeque<String>,
+    memory_limit: u64,
     limit_is_raised: bool,
 }
 
@@ -140,7 +141,6 @@ pub struct Cgroups {
     /// The cgroup above `work`.
     root: File,
     max_tasks: u64,
-    memory_limit: u64,
     pool: Mutex<Pool>,
 }
 
@@ -154,10 +154,18 @@ impl Cgroups {
         fs::write(format!("{WORK}/cgroup.subtree_control"), CONTROLLERS)?;
         let limit = memory.available.saturating_sub(budget_for(memory.total) + (8 << 20)).max(memory.available / 2);
         fs::write(format!("{WORK}/memory.max"), limit.to_string())?;
+        let pool = Mutex::new(Pool { memory_limit: limit, ..Pool::default() });
         // Few enough that a fork bomb meets this limit before the one on memory.
-        let cgroups = Self { root, max_tasks: memory.total >> 19, memory_limit: limit, pool: Mutex::default() };
+        let cgroups = Self { root, max_tasks: memory.total >> 19, pool };
         cgroups.release(cgroups.take()?);
         Ok(cgroups)
+    }
+
+    /// It only lowers the limit.
+    pub fn limit_memory(&self, bytes: u64) -> io::Result<()> {
+        let mut pool = self.pool.lock();
+        pool.memory_limit = pool.memory_limit.min(bytes);
+        fs::write(format!("{WORK}/memory.max"), pool.memory_limit.to_string())
     }
 
     pub fn take(&self) -> io::Result<Cgroup> {
@@ -184,7 +192,7 @@ impl Cgroups {
         let mut pool = self.pool.lock();
         let met_oom = cgroup.met_oom();
         if met_oom || pool.limit_is_raised {
-            match self.fit_memory_limit() {
+            match fit_memory_limit(pool.memory_limit) {
                 Ok(raised) => pool.limit_is_raised = raised,
                 Err(error) => warn!(%error, "cannot adjust the limit on memory"),
             }
@@ -207,13 +215,13 @@ impl Cgroups {
             pool.lingering.extend(busy);
         }
     }
+}
 
-    /// Tells whether the limit is now above the usual one.
-    fn fit_memory_limit(&self) -> io::Result<bool> {
-        let limit = (pinned_memory()? + HEADROOM).clamp(self.memory_limit, self.memory_limit + MAX_EXTRA_MEMORY);
-        fs::write(format!("{WORK}/memory.max"), limit.to_string())?;
-        Ok(limit > self.memory_limit)
-    }
+/// Tells whether the limit is now above the `usual` one.
+fn fit_memory_limit(usual: u64) -> io::Result<bool> {
+    let limit = (pinned_memory()? + HEADROOM).clamp(usual, usual + MAX_EXTRA_MEMORY);
+    fs::write(format!("{WORK}/memory.max"), limit.to_string())?;
+    Ok(limit > usual)
 }
 
 /// If that cannot be told, a stop takes its whole grace.

@@ -1,6 +1,6 @@
 //! Serves one vsock connection from the host, which is one channel.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -47,6 +47,8 @@ pub async fn serve(agent: Arc<Agent>, socket: Fd) {
         Request::Egress { dial, to } => agent.network.egress.serve(&mut link, dial, to).await,
         Request::ConnectUdp { port } => connect_udp(&mut link, port).await,
         Request::EgressUdp { dial } => agent.network.udp.serve(&mut link, dial).await,
+        Request::Accept { from, to } => accept(&agent, &mut link, from, to).await,
+        Request::AcceptUdp { to } => accept_udp(&agent, &mut link, to).await,
         Request::Ssh { channel, host_seed, authorized } => {
             ssh::serve(&agent, &mut link, channel, host_seed, authorized).await
         }
@@ -94,7 +96,7 @@ async fn copy(agent: &Agent, link: &mut Link, job: CopyJob) -> Result<(), Refusa
 
 async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
     let own = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), berth_protocol::GUEST_IPV4.into()];
-    let mut addresses = Vec::from(own.map(|address| std::net::SocketAddr::new(address, port)));
+    let mut addresses = Vec::from(own.map(|address| SocketAddr::new(address, port)));
     // So `berth smoke` finds a server in any image.
     addresses.extend(Some(net::RESOLVER).filter(|resolver| resolver.port() == port));
     let socket = TcpStream::connect(&addresses[..]).await.and_then(Fd::from_tcp);
@@ -107,6 +109,18 @@ async fn connect(link: &mut Link, port: u16) -> Result<(), Refusal> {
 async fn connect_udp(link: &mut Link, port: u16) -> Result<(), Refusal> {
     let endpoint = Endpoint::connect((Ipv4Addr::LOCALHOST, port).into()).await;
     stream::join_flow(link, endpoint.map_err(|error| Refusal::new(Code::GuestFailed, error))?).await;
+    Ok(())
+}
+
+async fn accept(agent: &Agent, link: &mut Link, from: IpAddr, to: SocketAddr) -> Result<(), Refusal> {
+    let refused = |error| Refusal::new(Code::ConnectionRefused, format!("{to} in the guest: {error}"));
+    stream::join(link, agent.network.pod().map_err(refused)?.connect(from, to).await.map_err(refused)?).await;
+    Ok(())
+}
+
+async fn accept_udp(agent: &Agent, link: &mut Link, to: SocketAddr) -> Result<(), Refusal> {
+    let failed = |error| Refusal::new(Code::GuestFailed, error);
+    stream::join_flow(link, agent.network.pod().map_err(failed)?.connect_udp(to).await.map_err(failed)?).await;
     Ok(())
 }
 

@@ -23,6 +23,7 @@ use tokio::sync::{Notify, oneshot};
 use tracing::warn;
 
 use crate::cgroup::{Cgroup, Cgroups};
+use crate::confinement::Confinement;
 use crate::init::{self, Init};
 use crate::root::Memory;
 use crate::shares::Barrier;
@@ -39,6 +40,8 @@ pub struct Defaults {
     pub limits: Vec<Limit>,
     /// For secrets and authorities, on top of `env`.
     pub trust_env: Vec<(String, String)>,
+    /// That of a pod's container.
+    pub confinement: Option<Arc<Confinement>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -103,9 +106,13 @@ pub fn resize(terminal: &impl AsFd, size: WindowSize) {
 
 /// Signals the group that the child `pid` leads.
 pub fn signal_group(pid: i32, signal: i32) {
+    signal_process(-pid, signal);
+}
+
+pub fn signal_process(pid: i32, signal: i32) {
     // SAFETY: the call takes no pointer. nix has no name for real-time signals.
-    match Errno::result(unsafe { libc::killpg(pid, signal) }) {
-        // The group has just ended, and its status is on its way.
+    match Errno::result(unsafe { libc::kill(pid, signal) }) {
+        // It has just ended, and its status is on its way.
         Ok(_) | Err(Errno::ESRCH) => {}
         Err(error) => warn!(%error, signal, "cannot signal a process"),
     }
@@ -190,6 +197,10 @@ impl Children {
         }
     }
 
+    pub fn limit_memory(&self, bytes: u64) -> io::Result<()> {
+        self.cgroups.limit_memory(bytes)
+    }
+
     /// For a cgroup whose process has ended, and which is not released yet.
     pub fn fit_memory_limit(&self, cgroup: &Cgroup) {
         self.cgroups.after_process(cgroup);
@@ -268,6 +279,7 @@ impl Children {
             init::pose_as_main(&stdio[1], &stdio[2])?;
         }
         let is_limited = matches!(role, Role::Main | Role::Workload);
+        let confinement = self.defaults.lock().confinement.clone().filter(|_| is_limited);
         let strings = |items: Vec<Vec<u8>>| items.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>();
         let program = Program {
             candidates: strings(candidates)?,
@@ -276,12 +288,13 @@ impl Children {
             workdir: CString::new(workdir)?,
             uid: user.uid,
             gid: user.gid,
-            groups: user.groups,
+            groups: confinement.as_ref().map_or(user.groups, |confinement| confinement.groups.clone()),
             stdio,
             terminal: is_terminal,
             limits: if is_limited { self.defaults.lock().limits.clone() } else { Vec::new() },
             namespaces,
             covers_init,
+            confinement,
         };
         let cgroup = if role == Role::Exporter { self.cgroups.take_outside() } else { self.cgroups.take() }?;
         let starting = match spawn::start(program, cgroup.folder.as_fd()) {

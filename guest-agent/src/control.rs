@@ -87,6 +87,8 @@ async fn answer(agent: &Arc<Agent>, question: Question) -> Result<Answer, Refusa
             let mut defaults = agent.children.defaults.lock();
             defaults.trust_env = trust::install(trust, &defaults.env).map_err(guest_failed)?;
         }
+        Question::ChangeCopy(number, changes) => agent.copies.change(number, changes).map_err(guest_failed)?,
+        Question::ReadCopy(number) => return agent.copies.read_end(number).map(Answer::Contents).map_err(guest_failed),
         Question::Freeze(frozen) => agent.freezer.set_for_snapshot(frozen).map_err(guest_failed)?,
         Question::Tasks => {
             let trees = agent.processes.trees.clone();

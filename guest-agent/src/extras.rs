@@ -1,6 +1,8 @@
 //! What a sandbox has beyond its `Setup`, sorted by who needs it.
 
-use berth_protocol::Extra;
+use std::net::IpAddr;
+
+use berth_protocol::{Extra, Privileges};
 
 use crate::mounts::{Mount, Source};
 use crate::spawn::Limit;
@@ -15,12 +17,15 @@ pub struct Extras {
     pub cpu_quota: Option<u32>,
     pub grows_disk: bool,
     pub main_is_init: bool,
+    pub privileges: Option<Privileges>,
+    pub memory_limit: Option<u64>,
+    pub pod_addresses: Option<Vec<IpAddr>>,
 }
 
 impl From<Vec<Extra>> for Extras {
     fn from(list: Vec<Extra>) -> Self {
         let mut extras = Self::default();
-        let mut volumes = 0;
+        let (mut volumes, mut copies) = (0, 0);
         for extra in list {
             match extra {
                 Extra::Volume { target, read_only } => {
@@ -39,6 +44,13 @@ impl From<Vec<Extra>> for Extras {
                 Extra::CpuQuota(thousandths) => extras.cpu_quota = Some(thousandths),
                 Extra::GrowDisk => extras.grows_disk = true,
                 Extra::MainIsInit => extras.main_is_init = true,
+                Extra::Privileges(privileges) => extras.privileges = Some(*privileges),
+                Extra::MemoryLimit(bytes) => extras.memory_limit = Some(bytes),
+                Extra::PodAddresses(addresses) => extras.pod_addresses = Some(addresses),
+                Extra::Copy { target, is_folder, read_only } => {
+                    extras.mounts.push(Mount { target, read_only, source: Source::Copy { number: copies, is_folder } });
+                    copies += 1;
+                }
             }
         }
         extras

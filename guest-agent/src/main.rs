@@ -4,9 +4,11 @@
 
 mod accounts;
 mod agent;
+mod bpf;
 mod cgroup;
 mod channels;
 mod children;
+mod confinement;
 mod control;
 mod copy;
 mod disk;

@@ -38,6 +38,8 @@ struct Live {
     kill: Notify,
     outputs: Mutex<PerStream<Option<Fd>>>,
     terminal: bool,
+    /// A container's main process decides about its own children.
+    is_signalled_alone: bool,
     /// From the first SSH client that joins a terminal on.
     screen: Mutex<Option<Screen>>,
     seat: Mutex<Seat>,
@@ -161,6 +163,7 @@ impl Processes {
             kill: Notify::new(),
             outputs,
             terminal,
+            is_signalled_alone: id.is_main() && self.children.defaults.lock().confinement.is_some(),
             screen: Mutex::default(),
             seat: Mutex::default(),
         });
@@ -201,7 +204,11 @@ impl Handle {
     pub fn signal(&self, signal: i32) -> bool {
         let running = self.with(|process| process.exit().is_none().then_some(process.pid));
         let Some(Some(pid)) = running else { return false };
-        children::signal_group(pid as i32, signal);
+        if self.live.is_signalled_alone {
+            children::signal_process(pid as i32, signal);
+        } else {
+            children::signal_group(pid as i32, signal);
+        }
         true
     }
 

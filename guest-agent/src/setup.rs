@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use berth_protocol::{GUEST_IPV4, HOST_ALIAS, HOST_ALIAS_ADDRESS, Setup};
@@ -11,6 +12,7 @@ use nix::time::ClockId;
 
 use crate::agent::Agent;
 use crate::children::Defaults;
+use crate::confinement::Confinement;
 use crate::disk::Disk;
 use crate::extras::Extras;
 use crate::files::{make_folder, put};
@@ -38,12 +40,14 @@ pub fn apply(agent: &Agent, setup: Setup) -> Result<()> {
     if extras.read_only_root {
         root::set_read_only("/", true).context("making the root read-only")?;
     }
+    let confinement = extras.privileges.clone().map(Confinement::new).transpose().context("confining the container")?;
     *agent.children.defaults.lock() = Defaults {
         env: [("HOSTNAME".into(), setup.hostname)].into_iter().chain(setup.env).collect(),
         workdir: setup.workdir,
         user: setup.user.unwrap_or_default(),
         limits: extras.limits.clone(),
         trust_env: Vec::new(),
+        confinement: confinement.map(Arc::new),
     };
     disk.hand_over();
     Ok(agent.freezer.set_for_snapshot(false)?)
@@ -55,6 +59,9 @@ fn furnish(agent: &Agent, setup: &Setup, extras: &Extras) -> Result<()> {
     if extras.read_only_root {
         agent.stores.make_read_only()?;
     }
+    if let Some(addresses) = extras.pod_addresses.clone() {
+        agent.network.join_pod(addresses, &agent.supervisor, agent.outbox.clone()).context("joining the pod")?;
+    }
     fixtures::apply(agent, &setup.fixtures)?;
     if let Some(bytes) = extras.shm_size {
         root::resize_shm(bytes).context("sizing /dev/shm")?;
@@ -62,12 +69,16 @@ fn furnish(agent: &Agent, setup: &Setup, extras: &Extras) -> Result<()> {
     if let Some(thousandths) = extras.cpu_quota {
         cgroup::limit_cpu(thousandths).context("limiting the CPUs")?;
     }
+    if let Some(bytes) = extras.memory_limit {
+        agent.children.limit_memory(bytes).context("limiting the memory")?;
+    }
     let mut all = extras.mounts.clone();
     for share in setup.shares.iter().cloned() {
         all.push(Mount { source: Source::Share(share.tag), target: share.target, read_only: share.read_only });
     }
     let user = || accounts::find(setup.user.as_ref()?).ok();
-    *agent.children.shares.lock() = mounts::mount_all(disk, &agent.volumes, &agent.supervisor, all, user)?;
+    *agent.children.shares.lock() =
+        mounts::mount_all(disk, &agent.volumes, &agent.copies, &agent.supervisor, all, user)?;
     if let Some(user) = &setup.user {
         disk.tolerate(accounts::find(user).map(drop).map_err(Into::into))?;
     }

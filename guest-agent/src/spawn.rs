@@ -19,6 +19,8 @@ use nix::fcntl::OFlag;
 use nix::sched::CloneFlags;
 use tokio::io::AsyncReadExt;
 
+use crate::confinement::{Confinement, Run};
+
 const STACK: usize = 16 << 10;
 const CLEAR_SIGHAND: u64 = 1 << 32;
 const INTO_CGROUP: u64 = 1 << 33;
@@ -38,6 +40,7 @@ pub struct Program {
     pub namespaces: Namespaces,
     /// `/proc/1/fd` is to show its descriptors.
     pub covers_init: bool,
+    pub confinement: Option<Arc<Confinement>>,
 }
 
 /// Those of process ids, mounts and cgroups.
@@ -182,6 +185,14 @@ fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> 
     let prepare = |number, arguments| run(Step::Prepare, number, arguments);
     let (zeros, open_files) = ([0_u64; 4], [65536_u64, 1 << 20]);
     enter(&program.namespaces).map_err(|errno| (Step::Prepare, errno))?;
+    let confine = |stage: fn(&Confinement, Run<'_>) -> Result<(), i32>| {
+        let Some(confinement) = &program.confinement else { return Ok(()) };
+        let run = |number, arguments| prepare(number, arguments).map_err(|(_, errno)| errno);
+        stage(confinement, &run).map_err(|errno| (Step::Prepare, errno))
+    };
+    if matches!(program.namespaces, Namespaces::New) {
+        confine(Confinement::cover_paths)?;
+    }
     if program.covers_init {
         let [own, inits] = [c"/proc/self/fd", c"/proc/1/fd"].map(|path| path.as_ptr() as usize);
         prepare(SYS_mount, [own, inits, 0, MS_BIND as usize])?;
@@ -200,10 +211,12 @@ fn become_program(plan: &Plan) -> Result<std::convert::Infallible, (Step, i32)> 
     for limit in &program.limits {
         prepare(SYS_setrlimit, [limit.resource as usize, limit.soft_and_hard.as_ptr() as usize, 0, 0])?;
     }
+    confine(Confinement::before_change_of_user)?;
     prepare(SYS_setgroups, [program.groups.len(), program.groups.as_ptr() as usize, 0, 0])?;
     prepare(SYS_setgid, [program.gid as usize, 0, 0, 0])?;
     run(Step::Workdir, SYS_chdir, [program.workdir.as_ptr() as usize, 0, 0, 0])?;
     prepare(SYS_setuid, [program.uid as usize, 0, 0, 0])?;
+    confine(Confinement::after_change_of_user)?;
     let mut failure = (Step::Execute, ENOENT);
     for path in &program.candidates {
         let path: *const c_char = path.as_ptr();

@@ -52,7 +52,14 @@ fn make_share(source: &Path, read_only: bool) -> Share {
     fs::create_dir_all(source.join("d")).unwrap();
     fs::write(source.join("a"), "text").unwrap();
     symlink("../secret", source.join("out")).and(symlink("..", source.join("up"))).unwrap();
-    Share { source: source.into(), target: source.into(), read_only, guest_uid: 0, guest_gid: 0 }
+    Share {
+        source: source.into(),
+        target: source.into(),
+        read_only,
+        guest_uid: 0,
+        guest_gid: 0,
+        has_true_owners: false,
+    }
 }
 
 fn change_on_host(share: &Path, step: &[u8; STEP]) {

@@ -63,12 +63,17 @@ fn xdg(variable: &str, in_home: &str) -> Result<PathBuf> {
     Ok(folder.join("berth"))
 }
 
+/// The defaults of one installation, such as that on a Kubernetes node.
+fn installed_config() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.ancestors().nth(2)?.join("lib/berth/config.toml"))
+}
+
 impl Settings {
     pub fn load() -> Result<Self> {
         let mut settings = Self::defaults()?;
-        let file = settings.config.join("config.toml");
+        let files = installed_config().into_iter().chain([settings.config.join("config.toml")]);
         // A folder that this user may not enter holds no settings for it.
-        if file.exists() {
+        for file in files.filter(|file| file.exists()) {
             settings.read_file(&file)?;
         }
         settings.read_variables()?;

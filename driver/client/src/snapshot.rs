@@ -4,7 +4,8 @@ use std::fs;
 
 use berth_model::call::{Boot, BootKind, Call, KeeperSignal};
 use berth_model::{
-    Capability, Code, DiskKind, EngineChoice, Error, Name, OnDisconnect, Options, Result, SnapshotInfo, Spec, View, at,
+    Capability, Code, DiskKind, EngineChoice, Error, Name, OnDisconnect, Options, Pod, Result, SnapshotInfo, Spec,
+    View, at,
 };
 use berth_store::output::OutputWriter;
 use berth_store::records::SnapshotDescription;
@@ -161,6 +162,9 @@ impl Client {
     }
 
     async fn stage_disk(&self, name: &Name) -> Result<Staging> {
+        if self.home().sandbox(name).spec()?.options.pod.is_some() {
+            return Err(Error::new(Code::Unsupported, Pod::NO_SNAPSHOTS));
+        }
         let (folder, lock) = match self.settled(name).await? {
             Settled::Running(sandbox) => {
                 sandbox.require(Capability::Update)?;

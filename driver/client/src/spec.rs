@@ -84,6 +84,9 @@ fn settle(mut options: Options, defaults: &ImageDefaults) -> Result<Options> {
 }
 
 fn owner(image: &Image, options: &Options) -> Owner {
+    if options.pod.is_some() {
+        return Owner::default();
+    }
     let [passwd, groups] = &image.record.accounts;
     match accounts::find(options.user.as_deref().unwrap_or(""), passwd, groups) {
         Ok(user) => Owner { uid: user.uid, gid: user.gid },

@@ -1,13 +1,13 @@
 //! Who owns a file, and its mode, as the guest sees them.
 //!
 //! On the host every file stays the user's own. Where the guest's view differs from what that implies, it is kept in
-//! an extended attribute as `uid:gid:mode`.
+//! an extended attribute as `uid:gid:mode`. A pod's shares have true owners instead.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::OwnedFd;
 
 use foldhash::HashMap;
-use rustix::fs::XattrFlags;
+use rustix::fs::{AtFlags, Gid, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use crate::host::{self, Identity, Status};
@@ -126,6 +126,9 @@ impl Owners {
     /// Gives a file the mode on the host and the record that make it read as `wanted`.
     pub fn set(&mut self, share: &Share, held: &Held, wanted: Ownership) -> Result<()> {
         let mut status = *held.status;
+        if share.has_true_owners && (status.uid, status.gid) != (wanted.uid, wanted.gid) {
+            status = give_away(held.file, wanted)?;
+        }
         let permissions = host_permissions(status.identity.kind, wanted.permissions);
         if permissions != status.permissions {
             host::set_permissions(held.file, permissions)?;
@@ -164,6 +167,19 @@ impl Owners {
         }
         self.unstored.insert(identity, ownership);
         Ok(())
+    }
+}
+
+/// Returns the file's status afterwards.
+fn give_away(file: &OwnedFd, Ownership { uid, gid, .. }: Ownership) -> Result<Status> {
+    // To the kernel, this number means "as it is".
+    if uid == u32::MAX || gid == u32::MAX {
+        return Err(Errno::INVAL);
+    }
+    match rustix::fs::chownat(file, c"", Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::EMPTY_PATH) {
+        // Where root has no rights, as on NFS, the owner is recorded instead.
+        Ok(()) | Err(Errno::PERM) => Status::of(file),
+        Err(error) => Err(error),
     }
 }
 

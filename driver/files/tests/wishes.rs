@@ -31,7 +31,8 @@ fn ask(mut device: &UnixStream, opcode: u32, nodeid: u64, body: &[u8]) -> (Vec<u
 fn closes_are_awaited_while_a_program_is_open_for_writing() {
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().canonicalize().unwrap();
-    let share = Share { source, target: "/share".into(), read_only: false, guest_uid: 0, guest_gid: 0 };
+    let share =
+        Share { source, target: "/share".into(), read_only: false, guest_uid: 0, guest_gid: 0, has_true_owners: false };
     let (device, far) = UnixStream::pair().unwrap();
     let limits = Limits { descriptors: 1024, nodes: 16, watches: 4 };
     std::thread::spawn(move || Server::new(&[share], limits).unwrap().serve(&far).unwrap());

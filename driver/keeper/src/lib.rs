@@ -17,6 +17,7 @@ mod journal;
 mod log;
 mod machine;
 mod notices;
+mod pod;
 mod ports;
 mod recorder;
 mod relay;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use berth_model::{Close, Code, Refusal, Side, Transport};
-use berth_protocol::{Frame, FrameError, MAX_DETAIL, Message, Notice, clip};
+use berth_protocol::{Frame, FrameError, Listening, MAX_DETAIL, MAX_LISTENING, Message, Notice, clip};
 use berth_runtime::link::{FrameReader, Link, LinkError};
 use berth_runtime::outbox::write_all;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
 use crate::agent::Agent;
@@ -28,12 +28,18 @@ pub struct ControlLink<M> {
     agent: Agent,
     egress: Egress<M>,
     sessions: Arc<Sessions<M>>,
+    listening: watch::Sender<Vec<Listening>>,
     warnings: u32,
 }
 
 impl<M: Machine> ControlLink<M> {
     pub fn new(shared: Shared, agent: Agent, egress: Egress<M>, sessions: Arc<Sessions<M>>) -> Self {
-        Self { shared, agent, egress, sessions, warnings: 0 }
+        Self { shared, agent, egress, sessions, listening: watch::Sender::default(), warnings: 0 }
+    }
+
+    /// What the guest says that it listens on. Only in a pod does anything come of that.
+    pub fn listening(&self) -> watch::Receiver<Vec<Listening>> {
+        self.listening.subscribe()
     }
 
     /// Returns only if the link breaks, and tells why.
@@ -85,6 +91,10 @@ impl<M: Machine> ControlLink<M> {
                 warn!(text = clip(&text, MAX_DETAIL), last = self.warnings == MAX_WARNINGS, "the agent warns");
             }
             Notice::Warning(_) => {}
+            Notice::Listening(mut sockets) => {
+                sockets.truncate(MAX_LISTENING);
+                self.listening.send_replace(sockets);
+            }
             Notice::OutOfMemory { process, kills } => self.shared.update(|rules| rules.out_of_memory(process, kills)),
             Notice::StartSession { ticket, session } => self.sessions.request(ticket, *session).await,
         }

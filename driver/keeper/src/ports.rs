@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -141,9 +142,14 @@ impl Listener {
 
     /// Returns only if the listener is broken for good.
     pub async fn serve<M: Machine>(self, guest: Guest<M>) -> io::Error {
+        let route = &self.route;
+        let with_port = |request: fn(u16) -> Request| {
+            let port = route.guest();
+            (port, request(port))
+        };
         let Err(error) = match self.socket {
-            Socket::Tcp(socket) => serve_tcp(socket, &self.route, &guest).await,
-            Socket::Udp(socket) => serve_udp(socket, &self.route, &guest).await,
+            Socket::Tcp(socket) => serve_tcp(socket, &guest, |_| Ok(with_port(|port| Request::Connect { port }))).await,
+            Socket::Udp(socket) => serve_udp(socket, &guest, || with_port(|port| Request::ConnectUdp { port })).await,
         };
         error
     }
@@ -151,35 +157,48 @@ impl Listener {
 
 fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = accept::listen_tcp(address)?;
-    setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
-    // Connections inherit this, so that even one which a dying keeper has only just accepted is reset.
-    abort(&socket);
+    prepare_tcp(&socket)?;
     Ok(socket)
 }
 
-async fn serve_tcp<M: Machine>(listener: TcpListener, route: &Route, guest: &Guest<M>) -> io::Result<Infallible> {
+pub fn prepare_tcp(listener: &impl AsFd) -> nix::Result<()> {
+    // Connections inherit this, so that even one which a dying keeper has only just accepted is reset.
+    abort(listener);
+    setsockopt(listener, sockopt::TcpNoDelay, &true)
+}
+
+/// `route` tells a connection's port in the guest, and what asks for that. It fails if the peer has left already.
+pub async fn serve_tcp<M: Machine>(
+    listener: TcpListener,
+    guest: &Guest<M>,
+    route: impl Fn(&Fd) -> io::Result<(u16, Request)>,
+) -> io::Result<Infallible> {
     let forward = |socket: Fd| {
-        let port = route.guest();
+        let Ok((port, request)) = route(&socket) else { return };
         // Dropping the socket resets it. The event log has the reason.
         let Ok(channel) = guest.shared.open_channel(new_channel(port, Transport::Tcp)) else { return };
         let guest = guest.clone();
-        tokio::spawn(async move { relay::serve_tcp(&guest, &channel, socket, Request::Connect { port }).await });
+        tokio::spawn(async move { relay::serve_tcp(&guest, &channel, socket, request).await });
     };
     Err(accept::serve(&Fd::new(listener)?, forward).await)
 }
 
 /// Each sender's flow is a channel. Those end with this.
-async fn serve_udp<M: Machine>(socket: UdpSocket, route: &Route, guest: &Guest<M>) -> io::Result<Infallible> {
+pub async fn serve_udp<M: Machine>(
+    socket: UdpSocket,
+    guest: &Guest<M>,
+    route: impl Fn() -> (u16, Request),
+) -> io::Result<Infallible> {
     socket.set_nonblocking(true)?;
     let socket = Arc::new(tokio::net::UdpSocket::from_std(socket)?);
     let (mut flows, mut buffer) = (Flows::default(), vec![0; MAX_DATAGRAM]);
     loop {
         let (len, peer) = socket.recv_from(&mut buffer).await?;
-        let port = route.guest();
+        let (port, request) = route();
         let Some(inbox) = flows.deliver((peer, port), Bytes::copy_from_slice(&buffer[..len])) else { continue };
         let Ok(channel) = guest.shared.open_channel(new_channel(port, Transport::Udp)) else { continue };
         let (guest, flow) = (guest.clone(), Endpoint::with_inbox(&socket, peer, inbox));
-        tokio::spawn(async move { relay::serve_udp(&guest, &channel, flow, Request::ConnectUdp { port }).await });
+        tokio::spawn(async move { relay::serve_udp(&guest, &channel, flow, request).await });
     }
 }
 

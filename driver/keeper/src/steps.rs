@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Capability, Code, Error, Refusal, Result};
+use berth_model::{Capability, Code, Error, Pod, Refusal, Result};
 use berth_protocol::Question;
 use berth_store::{LedgerFile, SandboxFolder, SavedMachine, VolumeFolder, copy_sparse, files};
 use tracing::{info, warn};
@@ -15,6 +15,7 @@ use tracing::{info, warn};
 use crate::agent::{Agent, no_answer};
 use crate::egress::Names;
 use crate::machine::Machine;
+use crate::pod;
 use crate::rules::{Generation, Step};
 use crate::shared::Shared;
 
@@ -37,6 +38,7 @@ pub struct Steps<M> {
     pub names: Names,
     /// What the main process gets on a stop.
     pub stop_signal: u8,
+    pub pod: Option<Pod>,
 }
 
 pub fn inode(path: &Path) -> Result<Option<u64>> {
@@ -77,6 +79,7 @@ impl<M: Machine> Steps<M> {
             Step::ShutDown { grace } => {
                 let question = Question::Shutdown { grace: *grace, main_signal: self.stop_signal };
                 self.ask(grace.saturating_add(FLUSH_TIMEOUT), question).await?;
+                self.take_back_copies().await;
                 self.volumes.iter().try_for_each(|volume| volume.set_dirty(false))?;
                 self.check_disk()
             }
@@ -88,6 +91,14 @@ impl<M: Machine> Steps<M> {
                 }
                 Ok(())
             }
+        }
+    }
+
+    async fn take_back_copies(&self) {
+        let Some(pod) = &self.pod else { return };
+        let taken = tokio::time::timeout(PROBE_TIMEOUT, pod::take_back(&self.agent, pod)).await;
+        if let Err(error) = taken.unwrap_or_else(|_| Err(no_answer().into())) {
+            warn!(%error, "the termination message is lost");
         }
     }
 

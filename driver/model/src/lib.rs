@@ -17,6 +17,7 @@ mod mounts;
 mod name;
 mod network;
 mod options;
+mod pod;
 mod port;
 mod spec;
 mod status;
@@ -25,9 +26,9 @@ mod transport;
 mod volume;
 
 pub use berth_protocol::{
-    Account, Capability, ChannelKind, ChannelState, Close, CloseReason, Code, ExitStatus, Fixtures, GuestFile,
-    HOST_ALIAS, HOST_ALIAS_ADDRESS, Offsets, Position, ProcessEvent, ProcessId, ProcessSpec, Protocol, Refusal, Side,
-    Stream, View, WindowSize,
+    Account, Capability, CapabilitySets, ChannelKind, ChannelState, Close, CloseReason, Code, ExitStatus, Fixtures,
+    GuestFile, HOST_ALIAS, HOST_ALIAS_ADDRESS, Offsets, Position, Privileges, ProcessEvent, ProcessId, ProcessSpec,
+    Protocol, Refusal, Side, Stream, View, WindowSize,
 };
 pub use changes::Changes;
 pub use engine::{Engine, EngineChoice, NoKvm};
@@ -43,6 +44,7 @@ pub use network::{
     Login, MAX_PLACEHOLDER, Network, Policy, Proxy, ProxyKind, Rule, Secret, SecretValue, Verdict, is_public,
 };
 pub use options::{Cpus, OnDisconnect, Options, Shape};
+pub use pod::{CopiedMount, Pod};
 pub use port::{GuestPort, Port};
 pub use spec::{DiskKind, ImageDefaults, Owner, Spec};
 pub use status::{State, Status};

@@ -17,6 +17,7 @@ use crate::log_level::LogLevel;
 use crate::mounts::{self, NamedVolume, Tmpfs};
 use crate::name::Name;
 use crate::network::{MAX_SECRETS, Network, Policy, Proxy, Rule, Secret};
+use crate::pod::Pod;
 use crate::port::Port;
 use crate::volume::Volume;
 
@@ -136,6 +137,8 @@ pub struct Options {
     pub authorities: String,
     /// Whether the agent is PID 1 to the workload, and not the main process. If unset, that follows from the command.
     pub init: Option<bool>,
+    /// With it, files in shares have on the host the owners that they have in the guest.
+    pub pod: Option<Pod>,
 }
 
 impl Default for Options {
@@ -179,6 +182,7 @@ impl Default for Options {
             secret_authorities: String::new(),
             authorities: String::new(),
             init: None,
+            pod: None,
         }
     }
 }
@@ -225,6 +229,7 @@ impl Options {
         paths.extend(self.volumes.iter().map(|share| share.guest.as_str()));
         paths.extend(self.named_volumes.iter().map(|volume| volume.guest.as_str()));
         paths.extend(self.tmpfs.iter().map(|tmpfs| tmpfs.guest.as_str()));
+        paths.extend(self.pod.iter().flat_map(|pod| &pod.copies).map(|copy| copy.guest.as_str()));
         paths.extend(self.uploads.iter().map(|(_, destination)| destination.as_str()));
         paths.extend(fixtures.tmpfs.iter().map(|(folder, _)| folder.as_str()));
         paths.extend(fixtures.links.iter().map(|(path, _)| path.as_str()));
@@ -234,7 +239,9 @@ impl Options {
 
     /// Why a sandbox of these takes no snapshot with its memory, with the remedy.
     pub fn obstacle_to_snapshots(&self, engine: Engine) -> Option<&'static str> {
-        if engine != Engine::Kvm {
+        if self.pod.is_some() {
+            Some(Pod::NO_SNAPSHOTS)
+        } else if engine != Engine::Kvm {
             Some("the emulated engine takes no snapshots of memory; use --disk-only, or a host with KVM")
         } else if !self.volumes.is_empty() {
             Some("a sandbox with a shared folder takes no snapshots of memory; use --disk-only, or `berth cp` for -v")
@@ -247,7 +254,9 @@ impl Options {
 
     /// Why a sandbox of these cannot be suspended, with the remedy.
     pub fn obstacle_to_suspending(&self, engine: Engine) -> Option<&'static str> {
-        if engine != Engine::Kvm {
+        if self.pod.is_some() {
+            Some(Pod::NO_SNAPSHOTS)
+        } else if engine != Engine::Kvm {
             Some("the emulated engine cannot save a sandbox's memory; stop it instead, or use a host with KVM")
         } else if !self.volumes.is_empty() {
             Some("a sandbox with a shared folder cannot be suspended; use a volume or `berth cp` instead")

@@ -37,6 +37,7 @@ pub enum Feature {
     Secrets,
     Authorities,
     Init,
+    Pod,
     /// One that a newer berth has added.
     #[serde(other)]
     Unknown,

@@ -26,7 +26,14 @@ fn child(test: &str) -> Option<String> {
 }
 
 fn share_of(source: &Path, read_only: bool) -> Share {
-    Share { source: source.into(), target: "/share".into(), read_only, guest_uid: 0, guest_gid: 0 }
+    Share {
+        source: source.into(),
+        target: "/share".into(),
+        read_only,
+        guest_uid: 0,
+        guest_gid: 0,
+        has_true_owners: false,
+    }
 }
 
 fn assert_no_socket_and_no_program() {

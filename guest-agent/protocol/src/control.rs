@@ -1,12 +1,13 @@
 //! What is said on the control link, which the agent opens once it can serve.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::close::Close;
 use crate::exec::{Exit, Offsets, ProcessId, ProcessSpec};
+use crate::pod::{CopyChange, Listening, Privileges};
 use crate::refusal::Refusal;
 use crate::version::Protocol;
 
@@ -67,6 +68,17 @@ pub enum Extra {
     GrowDisk,
     /// The main process is PID 1 of a namespace, which the others join.
     MainIsInit,
+    Privileges(Box<Privileges>),
+    /// What all processes may use together, in bytes.
+    MemoryLimit(u64),
+    /// `eth0` has these, and the guest shares the ports of their network namespace.
+    PodAddresses(Vec<IpAddr>),
+    /// A place in memory that [`Question::ChangeCopy`] fills. They are numbered from 0.
+    Copy {
+        target: String,
+        is_folder: bool,
+        read_only: bool,
+    },
 }
 
 /// What a guest's programs need for a sandbox's secrets and authorities. It takes the place of any earlier one.
@@ -163,6 +175,9 @@ pub enum Question {
     SignalTree(ProcessId, u8),
     /// It needs `Capability::Secrets`.
     Trust(Trust),
+    ChangeCopy(u32, Vec<CopyChange>),
+    /// The end of a copy that is one file.
+    ReadCopy(u32),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -174,6 +189,7 @@ pub enum Answer {
     Usage(GuestUsage),
     KernelLog(Vec<u8>),
     Tasks(Vec<TaskReport>),
+    Contents(Vec<u8>),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -273,6 +289,8 @@ pub enum Notice {
         dial: u32,
         to: SocketAddr,
     },
+    /// All that listens in a pod's guest, whenever that has changed.
+    Listening(Vec<Listening>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 //!
 //! postcard numbers variants and fields by their order. So a new variant goes last, and no released one changes.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,15 @@ pub enum Request {
     },
     EgressUdp {
         dial: u32,
+    },
+    /// A TCP connection that has arrived in the pod. The guest's server sees it come from there.
+    Accept {
+        from: IpAddr,
+        to: SocketAddr,
+    },
+    /// A flow that has arrived in the pod, for the socket that is bound to `to`.
+    AcceptUdp {
+        to: SocketAddr,
     },
 }
 

@@ -5,6 +5,7 @@ use berth_protocol::accounts::User;
 use berth_runtime::supervisor::Supervisor;
 use nix::mount::{MsFlags, mount};
 
+use super::copies::Copies;
 use super::target;
 use super::volumes::{Volumes, find_devices};
 use crate::disk::Disk;
@@ -27,12 +28,17 @@ pub enum Source {
     Volume(u8),
     /// With its options.
     Tmpfs(String),
+    Copy {
+        number: u32,
+        is_folder: bool,
+    },
 }
 
 /// `user` gets a new volume that the image has no folder for. Returns the barrier of the shares, if there are any.
 pub fn mount_all(
     disk: &Disk,
     volumes: &Volumes,
+    copies: &Copies,
     supervisor: &Supervisor,
     mut mounts: Vec<Mount>,
     user: impl Fn() -> Option<User>,
@@ -47,17 +53,18 @@ pub fn mount_all(
     mounts.sort_by_key(|mount| mount.target.len());
     for Mount { source, target, read_only } in &mounts {
         let mount_one = || {
-            let share = match (source, &stage) {
+            let staged = match (source, &stage) {
                 (Source::Share(tag), Some(stage)) => stage.path(tag),
+                (Source::Copy { number, is_folder }, _) => copies.stage(*number, *is_folder)?,
                 _ => String::new(),
             };
-            let is_folder = share.is_empty() || std::fs::metadata(&share)?.is_dir();
+            let is_folder = staged.is_empty() || std::fs::metadata(&staged)?.is_dir();
             let was_there = target::prepare(disk, is_folder, target)?;
             if let Some(stage) = &stage {
                 stage.settle()?;
             }
             match source {
-                Source::Share(_) => Ok(bind(&share, target, *read_only)?),
+                Source::Share(_) | Source::Copy { .. } => Ok(bind(&staged, target, *read_only)?),
                 Source::Volume(position) => {
                     let owner = if was_there { None } else { user() };
                     volumes.mount(*position, target, *read_only, owner)
@@ -67,6 +74,7 @@ pub fn mount_all(
         };
         mount_one().with_context(|| format!("mounting {target}"))?;
     }
+    copies.unstage().context("hiding the copies")?;
     stage.map(Stage::finish).transpose()
 }
 

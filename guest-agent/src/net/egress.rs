@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,12 +17,14 @@ use berth_runtime::supervisor::Supervisor;
 use nix::sys::socket::{SockaddrIn, SockaddrIn6, getsockopt, sockopt};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tracing::warn;
 
 use super::interface::{FAR_IPV4, FAR_IPV6};
-use super::listen;
+
 use super::packet::Syn;
 use super::queue::{Packet, Queue, Verdict};
-use super::rules::{CAPTURE_PORT, SYN_QUEUE};
+use super::rules::{self, CAPTURE_PORT, SYN_QUEUE};
+use super::{listen, sockets};
 use crate::outbox::Outbox;
 use crate::stream;
 
@@ -31,10 +33,23 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 /// Enough for those of IP and TCP.
 const HEADER_BYTES: usize = 128;
 
+/// A SYN that awaits its verdict.
+struct Held {
+    syn: Syn,
+    queue: Arc<Queue>,
+    packet: u32,
+}
+
+impl Held {
+    fn decide(&self, verdict: Verdict) {
+        self.queue.decide(self.packet, verdict);
+    }
+}
+
 #[derive(Default)]
 struct Pending {
-    /// Held SYNs by packet id, which is also the dial's.
-    dials: HashMap<u32, Syn>,
+    dials: HashMap<u32, Held>,
+    last_dial: u32,
     /// The latest that were approved, so that a second SYN of one is not dialled again.
     approved: VecDeque<Syn>,
     /// Dialled channels that await their program. Those to one address are alike, so the order does not matter.
@@ -42,7 +57,6 @@ struct Pending {
 }
 
 pub struct Egress {
-    queue: Queue,
     pending: Mutex<Pending>,
     outbox: Arc<Outbox>,
 }
@@ -50,34 +64,65 @@ pub struct Egress {
 impl Egress {
     pub fn start(supervisor: &Supervisor, outbox: Arc<Outbox>) -> io::Result<Arc<Self>> {
         let queue = Queue::new(SYN_QUEUE, HEADER_BYTES)?;
-        queue.install_rules()?;
-        let egress = Arc::new(Self { queue, pending: Mutex::default(), outbox });
-        let holder = egress.clone();
-        supervisor.watch("SYN queue", async move { holder.queue.serve(|packet| holder.hold(packet)).await });
-        for address in [IpAddr::from(FAR_IPV4), FAR_IPV6.into()] {
-            let egress = egress.clone();
+        rules::install_at_far_end(&queue.socket())?;
+        let egress = Arc::new(Self { pending: Mutex::default(), outbox });
+        egress.capture(supervisor, "SYN queue", queue, [FAR_IPV4.into(), FAR_IPV6.into()], |_| false)?;
+        Ok(egress)
+    }
+
+    /// From now on, a connection to the guest's own addresses that nothing answers goes to the keeper too.
+    pub fn carry_unanswered(self: &Arc<Self>, supervisor: &Supervisor) -> io::Result<()> {
+        let queue = Queue::new(SYN_QUEUE, HEADER_BYTES)?;
+        rules::install_for_loopback(&queue.socket())?;
+        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        self.capture(supervisor, "loopback queue", queue, loopback, is_answered)
+    }
+
+    /// Approved SYNs are redirected to `addresses`. One to where `stays` says goes on as it is.
+    fn capture(
+        self: &Arc<Self>,
+        supervisor: &Supervisor,
+        name: &str,
+        queue: Queue,
+        addresses: [IpAddr; 2],
+        stays: fn(SocketAddr) -> bool,
+    ) -> io::Result<()> {
+        let (holder, queue) = (self.clone(), Arc::new(queue));
+        supervisor.watch(name, async move {
+            let sort = |Packet { id, bytes }: Packet<'_>| match Syn::of(bytes) {
+                Some(syn) if !stays(syn.addresses.destination) => {
+                    holder.hold(Held { syn, queue: queue.clone(), packet: id });
+                }
+                _ => queue.decide(id, Verdict::Refuse),
+            };
+            queue.serve(sort).await
+        });
+        for address in addresses {
+            let egress = self.clone();
             listen::serve(supervisor, SocketAddr::new(address, CAPTURE_PORT), move |socket| {
                 egress.hand_over(socket);
                 std::future::ready(())
             })?;
         }
-        Ok(egress)
+        Ok(())
     }
 
     /// Asks the keeper about a SYN, unless its fate is known.
-    fn hold(&self, Packet { id, bytes }: Packet<'_>) {
-        let Pending { dials, approved, .. } = &mut *self.pending.lock();
-        match Syn::of(bytes) {
+    fn hold(&self, held: Held) {
+        let Pending { dials, last_dial, approved, .. } = &mut *self.pending.lock();
+        if dials.values().any(|earlier| earlier.syn == held.syn) {
             // A SYN that is sent again is already being decided.
-            Some(syn) if dials.values().any(|held| *held == syn) => self.queue.decide(id, Verdict::Ignore),
+            held.decide(Verdict::Ignore);
+        } else if approved.contains(&held.syn) {
             // The first may have been turned away by a socket in TIME_WAIT: all redirected connections from one
             // source port look alike. If the first got through, connection tracking drops this one.
-            Some(syn) if approved.contains(&syn) => self.queue.decide(id, Verdict::Connect),
-            Some(syn) if dials.len() < MAX_PENDING_DIALS => {
-                dials.insert(id, syn);
-                self.outbox.notify(Notice::Dial { dial: id, to: syn.addresses.destination });
-            }
-            _ => self.queue.decide(id, Verdict::Refuse),
+            held.decide(Verdict::Connect);
+        } else if dials.len() < MAX_PENDING_DIALS {
+            *last_dial = last_dial.wrapping_add(1);
+            self.outbox.notify(Notice::Dial { dial: *last_dial, to: held.syn.addresses.destination });
+            dials.insert(*last_dial, held);
+        } else {
+            held.decide(Verdict::Refuse);
         }
     }
 
@@ -99,14 +144,14 @@ impl Egress {
     /// Lets a held SYN go on. Its connection arrives at the receiver.
     fn approve(&self, dial: u32, to: SocketAddr) -> Result<oneshot::Receiver<Fd>, Refusal> {
         let mut pending = self.pending.lock();
-        let Some(syn) = pending.dials.remove(&dial) else {
+        let Some(held) = pending.dials.remove(&dial) else {
             return Err(Refusal::new(Code::Disconnected, "no such connection is waiting"));
         };
-        pending.approved.push_front(syn);
+        pending.approved.push_front(held.syn);
         pending.approved.truncate(MAX_PENDING_DIALS);
         let (channel, program) = oneshot::channel();
         pending.dialled.entry(to).or_default().push_back(channel);
-        self.queue.decide(dial, Verdict::Connect);
+        held.decide(Verdict::Connect);
         Ok(program)
     }
 
@@ -121,14 +166,24 @@ impl Egress {
     }
 
     pub fn reject(&self, dial: u32) {
-        if self.pending.lock().dials.remove(&dial).is_some() {
-            self.queue.decide(dial, Verdict::Refuse);
+        if let Some(held) = self.pending.lock().dials.remove(&dial) {
+            held.decide(Verdict::Refuse);
         }
     }
 
     pub fn forget_pending(&self) {
-        for (packet, _) in self.pending.lock().dials.drain() {
-            self.queue.decide(packet, Verdict::Ignore);
+        for (_, held) in self.pending.lock().dials.drain() {
+            held.decide(Verdict::Ignore);
+        }
+    }
+}
+
+fn is_answered(to: SocketAddr) -> bool {
+    match sockets::listening(false) {
+        Ok(sockets) => sockets.iter().any(|socket| socket.answers(to)),
+        Err(error) => {
+            warn!(%error, %to, "cannot list what listens, so this connection stays in the guest");
+            true
         }
     }
 }

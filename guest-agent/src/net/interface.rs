@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use berth_protocol::{GUEST_IPV4, GUEST_IPV6, HOST_ALIAS_ADDRESS};
-use libc::{AF_INET, AF_INET6, IFF_NOARP, IFF_UP, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE};
+use libc::{AF_INET, AF_INET6, IFF_NOARP, IFF_UP, RTM_DELADDR, RTM_DELROUTE, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE};
 use netlink_bindings::rt_addr::{Ifaddrmsg, PushAddrAttrs};
 use netlink_bindings::rt_link::{Ifinfomsg, PushLinkAttrs};
 use netlink_bindings::rt_route::{PushRouteAttrs, Rtmsg};
@@ -16,7 +16,7 @@ use nix::sys::socket::SockProtocol;
 use super::netlink::{self, CREATE, Requests, push_attribute};
 use super::outside::Outside;
 
-const LOOPBACK: u32 = 1;
+pub const LOOPBACK: u32 = 1;
 const ETH0: u32 = 2;
 /// With the index of its peer, Linux would take up to a second to notice that the link is up.
 const FAR_END: u32 = 3;
@@ -45,6 +45,35 @@ pub fn create(outside: &Outside) -> io::Result<()> {
         fs::write("/proc/sys/net/ipv6/icmp/ratelimit", "0")?;
         configure(Requests::default(), FAR_END, FAR_IPV4, FAR_IPV6, None)
     })
+}
+
+/// Gives `eth0` these addresses instead of its own. The far end then stands for every other, so that the agent can
+/// connect from any.
+pub fn readdress(outside: &Outside, addresses: &[IpAddr]) -> io::Result<()> {
+    let (mut near, mut far) = (Requests::default(), Requests::default());
+    // Its default route goes with an IPv4 address.
+    near.push(RTM_DELADDR, 0, &address(ETH0, AF_INET, GUEST_IPV4.into(), 24));
+    near.push(RTM_DELADDR, 0, &address(ETH0, AF_INET6, GUEST_IPV6.into(), 64));
+    near.push(RTM_DELROUTE, 0, &default_route(ETH0, AF_INET6, None));
+    far.push(RTM_NEWLINK, 0, &link(LOOPBACK, IFF_UP));
+    for (family, bits) in [(AF_INET, 32), (AF_INET6, 128)] {
+        let own: Vec<_> = addresses.iter().filter(|own| own.is_ipv4() == (family == AF_INET)).collect();
+        for own in &own {
+            near.push(RTM_NEWADDR, CREATE, &address(ETH0, family, **own, bits));
+            let header = Rtmsg { rtm_dst_len: bits, ..route_header(family, libc::RT_SCOPE_LINK) };
+            let route = PushRouteAttrs::new(header.as_slice().to_vec()).push_oif(FAR_END).push_dst(**own);
+            far.push(RTM_NEWROUTE, CREATE, &route.end_nested());
+        }
+        if !own.is_empty() {
+            near.push(RTM_NEWROUTE, CREATE, &default_route(ETH0, family, None));
+            far.push(RTM_DELROUTE, 0, &default_route(FAR_END, family, None));
+            let header = Rtmsg { rtm_type: libc::RTN_LOCAL, ..route_header(family, libc::RT_SCOPE_HOST) };
+            let route = PushRouteAttrs::new(header.as_slice().to_vec()).push_oif(LOOPBACK);
+            far.push(RTM_NEWROUTE, CREATE, &route.end_nested());
+        }
+    }
+    near.run(&netlink::open(SockProtocol::NetlinkRoute)?)?;
+    outside.enter(|| far.run(&netlink::open(SockProtocol::NetlinkRoute)?))
 }
 
 /// Runs `requests`, and then sets up one end.
@@ -91,15 +120,19 @@ fn address(index: u32, family: i32, address: IpAddr, prefix_len: u8) -> Vec<u8> 
     PushAddrAttrs::new(header.as_slice().to_vec()).push_local(address).end_nested()
 }
 
-fn default_route(index: u32, family: i32, gateway: Option<Ipv4Addr>) -> Vec<u8> {
-    let header = Rtmsg {
+fn route_header(family: i32, scope: u8) -> Rtmsg {
+    Rtmsg {
         rtm_family: family as u8,
         rtm_table: libc::RT_TABLE_MAIN,
         rtm_protocol: libc::RTPROT_BOOT,
-        rtm_scope: if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK },
+        rtm_scope: scope,
         rtm_type: libc::RTN_UNICAST,
         ..Rtmsg::new()
-    };
+    }
+}
+
+fn default_route(index: u32, family: i32, gateway: Option<Ipv4Addr>) -> Vec<u8> {
+    let header = route_header(family, if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK });
     let route = PushRouteAttrs::new(header.as_slice().to_vec()).push_oif(index);
     match gateway {
         Some(gateway) => route.push_gateway(gateway.into()).end_nested(),

@@ -11,13 +11,15 @@ mod listen;
 mod netlink;
 mod outside;
 mod packet;
+mod pod;
 mod queue;
 mod rules;
+mod sockets;
 mod udp;
 
 use std::io;
-use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, OnceLock};
 
 use berth_protocol::HOST_ALIAS_ADDRESS;
 use berth_runtime::fd::Fd;
@@ -29,6 +31,7 @@ use self::dns::Resolver;
 use self::egress::Egress;
 pub use self::interface::RESOLVER;
 use self::outside::Outside;
+use self::pod::Pod;
 use self::udp::UdpEgress;
 use crate::outbox::Outbox;
 
@@ -38,6 +41,8 @@ pub struct Network {
     pub egress: Arc<Egress>,
     pub udp: Arc<UdpEgress>,
     pub resolver: Arc<Resolver>,
+    outside: Arc<Outside>,
+    pod: OnceLock<Pod>,
 }
 
 impl Network {
@@ -49,8 +54,19 @@ impl Network {
                 udp: UdpEgress::start(supervisor, outbox.clone(), outside.clone())?,
                 egress: Egress::start(supervisor, outbox.clone())?,
                 resolver: Resolver::start(supervisor, outbox.clone())?,
+                outside: outside.clone(),
+                pod: OnceLock::new(),
             })
         })
+    }
+
+    pub fn join_pod(&self, addresses: Vec<IpAddr>, supervisor: &Supervisor, outbox: Arc<Outbox>) -> io::Result<()> {
+        let pod = Pod::join(addresses, self.outside.clone(), &self.egress, supervisor, outbox)?;
+        self.pod.set(pod).map_err(|_| io::Error::other("the guest is in a pod already"))
+    }
+
+    pub fn pod(&self) -> io::Result<&Pod> {
+        self.pod.get().ok_or_else(|| io::Error::other("the guest is in no pod"))
     }
 
     /// The keeper that was asked is gone. Programs ask again by themselves.

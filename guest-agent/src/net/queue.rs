@@ -1,7 +1,7 @@
 //! A netfilter queue, in which outbound packets wait for a verdict.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use berth_runtime::fd::Fd;
 use netlink_bindings::builtin::Nlmsghdr;
@@ -14,7 +14,7 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{self, Requests, push_attribute};
-use super::rules::{self, APPROVED};
+use super::rules::APPROVED;
 
 /// What a message has beside its packet.
 const MESSAGE_OVERHEAD: usize = 512;
@@ -76,9 +76,9 @@ impl Queue {
         Ok(Self { socket: Fd::from_nonblocking(socket)?, number, copied_bytes })
     }
 
-    /// They last for as long as this queue does.
-    pub fn install_rules(&self) -> io::Result<()> {
-        rules::install(&self.socket.as_fd())
+    /// Rules that are installed through it last for as long as this queue does.
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 
     /// `take` must see to it that each packet gets a verdict. Returns only if the queue is broken for good.
@@ -96,7 +96,7 @@ impl Queue {
         }
     }
 
-    /// A packet that goes on without the mark meets the rule that rejects it.
+    /// A packet that goes on without the mark meets the rule that rejects it, or on loopback whatever has its port.
     pub fn decide(&self, packet: u32, verdict: Verdict) {
         let (action, mark) = match verdict {
             Verdict::Connect => (libc::NF_ACCEPT, APPROVED),

@@ -6,13 +6,17 @@
 //!                meta l4proto udp queue to UDP_QUEUE
 //! priority -100: meta mark APPROVED meta l4proto tcp redirect to :CAPTURE_PORT
 //! priority    0: ip daddr RESOLVER th dport 53 accept
+//!                ct direction reply meta l4proto tcp accept
 //!                ct status ! dnat meta l4proto tcp reject with tcp reset
 //!                ct status ! dnat reject
+//! ```
+//!
+//! In a pod, the guest's own namespace has these for its output:
+//!
 //! ```text
-//! priority -150: oif eth0 ct status ! dnat tcp flags syn / syn,ack queue to 0
+//! priority -150: meta mark ARRIVED accept
+//!                oif lo ct status ! dnat tcp flags syn / syn,ack queue to SYN_QUEUE
 //! priority -100: meta mark APPROVED meta l4proto tcp redirect to :CAPTURE_PORT
-//! priority    0: oif eth0 ct status ! dnat meta l4proto tcp reject with tcp reset
-//!                oif eth0 ct status ! dnat reject
 //! ```
 
 use std::ffi::CStr;
@@ -23,11 +27,13 @@ use netlink_bindings::nftables::{Nfgenmsg, PushChainAttrs, PushExprListAttrs, Pu
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
-use super::interface::{FAR_IPV4, RESOLVER};
+use super::interface::{FAR_IPV4, LOOPBACK, RESOLVER};
 use super::netlink::{CREATE, Requests, push_attribute};
 
 /// The mark of a SYN whose connection the keeper has made.
 pub const APPROVED: u32 = 0xbe27;
+/// The mark of a connection that has come from the pod, and must not go back there.
+pub const ARRIVED: u32 = 0xbe28;
 pub const CAPTURE_PORT: u16 = 15;
 /// Two, so that a flood of datagrams holds up no connection.
 pub const SYN_QUEUE: u16 = 0;
@@ -42,6 +48,7 @@ const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_QUEUE_NUM: u16 = 1;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 const IPS_DST_NAT: u32 = 32;
+const IP_CT_DIR_REPLY: u8 = 1;
 
 const IPV4_DESTINATION_OFFSET: u32 = 16;
 const DESTINATION_PORT_OFFSET: u32 = 2;
@@ -49,24 +56,45 @@ const TCP_FLAGS_OFFSET: u32 = 13;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
+/// A chain's name, type and priority.
+type Chain = (&'static CStr, &'static CStr, i32);
+const HOLD: Chain = (c"hold", c"filter", -150);
+const REDIRECT: Chain = (c"redirect", c"nat", -100);
+const REFUSE: Chain = (c"refuse", c"filter", 0);
+
+pub fn install_at_far_end(socket: &impl AsRawFd) -> io::Result<()> {
+    let rules = vec![
+        Rule::in_chain(HOLD).for_resolver().accept(),
+        Rule::in_chain(HOLD).not_redirected().tcp().first_syn().queue(SYN_QUEUE),
+        Rule::in_chain(HOLD).udp().queue(UDP_QUEUE),
+        Rule::in_chain(REDIRECT).marked(APPROVED).tcp().redirect(CAPTURE_PORT),
+        Rule::in_chain(REFUSE).for_resolver().accept(),
+        Rule::in_chain(REFUSE).replying().tcp().accept(),
+        Rule::in_chain(REFUSE).not_redirected().tcp().reject(libc::NFT_REJECT_TCP_RST),
+        Rule::in_chain(REFUSE).not_redirected().reject(libc::NFT_REJECT_ICMPX_UNREACH),
+    ];
+    install(socket, libc::NF_INET_PRE_ROUTING, &[HOLD, REDIRECT, REFUSE], rules)
+}
+
+pub fn install_for_loopback(socket: &impl AsRawFd) -> io::Result<()> {
+    let rules = vec![
+        Rule::in_chain(HOLD).marked(ARRIVED).accept(),
+        Rule::in_chain(HOLD).on_loopback().not_redirected().tcp().first_syn().queue(SYN_QUEUE),
+        Rule::in_chain(REDIRECT).marked(APPROVED).tcp().redirect(CAPTURE_PORT),
+    ];
+    install(socket, libc::NF_INET_LOCAL_OUT, &[HOLD, REDIRECT], rules)
+}
+
 /// The table is owned by `socket`, so that no other can change it.
-pub fn install(socket: &impl AsRawFd) -> io::Result<()> {
+fn install(socket: &impl AsRawFd, hook: i32, chains: &[Chain], rules: Vec<Rule>) -> io::Result<()> {
     let table = PushTableAttrs::new(header()).push_name(TABLE).push_flags(NFT_TABLE_F_OWNER).end_nested();
     let mut requests = Requests::default();
     requests.push(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &batch_edge());
     requests.push(message(libc::NFT_MSG_NEWTABLE), CREATE, &table);
-    for (name, kind, priority) in [(c"hold", c"filter", -150), (c"redirect", c"nat", -100), (c"refuse", c"filter", 0)] {
-        requests.push(message(libc::NFT_MSG_NEWCHAIN), CREATE, &chain(name, kind, priority));
+    for each in chains {
+        requests.push(message(libc::NFT_MSG_NEWCHAIN), CREATE, &chain(hook, *each));
     }
-    for rule in [
-        Rule::in_chain(c"hold").for_resolver().accept(),
-        Rule::in_chain(c"hold").not_redirected().tcp().first_syn().queue(SYN_QUEUE),
-        Rule::in_chain(c"hold").udp().queue(UDP_QUEUE),
-        Rule::in_chain(c"redirect").marked(APPROVED).tcp().redirect(CAPTURE_PORT),
-        Rule::in_chain(c"refuse").for_resolver().accept(),
-        Rule::in_chain(c"refuse").not_redirected().tcp().reject(libc::NFT_REJECT_TCP_RST),
-        Rule::in_chain(c"refuse").not_redirected().reject(libc::NFT_REJECT_ICMPX_UNREACH),
-    ] {
+    for rule in rules {
         requests.push(message(libc::NFT_MSG_NEWRULE), CREATE, &rule.finish());
     }
     requests.push(libc::NFNL_MSG_BATCH_END as u16, 0, &batch_edge());
@@ -87,9 +115,9 @@ fn batch_edge() -> Vec<u8> {
     header.as_slice().to_vec()
 }
 
-fn chain(name: &CStr, kind: &CStr, priority: i32) -> Vec<u8> {
+fn chain(hook: i32, (name, kind, priority): Chain) -> Vec<u8> {
     let chain = PushChainAttrs::new(header()).push_table(TABLE).push_name(name).push_type(kind);
-    let hook = chain.nested_hook().push_num(libc::NF_INET_PRE_ROUTING as u32).push_priority(priority);
+    let hook = chain.nested_hook().push_num(hook as u32).push_priority(priority);
     hook.end_nested().end_nested()
 }
 
@@ -97,7 +125,7 @@ fn chain(name: &CStr, kind: &CStr, priority: i32) -> Vec<u8> {
 struct Rule(PushExprListAttrs<PushRuleAttrs<Vec<u8>>>);
 
 impl Rule {
-    fn in_chain(chain: &CStr) -> Self {
+    fn in_chain((chain, ..): Chain) -> Self {
         Self(PushRuleAttrs::new(header()).push_table(TABLE).push_chain(chain).nested_expressions())
     }
 
@@ -115,8 +143,15 @@ impl Rule {
     }
 
     fn not_redirected(self) -> Self {
-        let status = self.0.nested_elem().nested_data_ct().push_dreg(REGISTER).push_key(libc::NFT_CT_STATUS as u32);
-        Self(status.end_nested().end_nested()).masked(&IPS_DST_NAT.to_ne_bytes()).equals(&[0; 4])
+        self.tracking(libc::NFT_CT_STATUS).masked(&IPS_DST_NAT.to_ne_bytes()).equals(&[0; 4])
+    }
+
+    fn replying(self) -> Self {
+        self.tracking(libc::NFT_CT_DIRECTION).equals(&[IP_CT_DIR_REPLY])
+    }
+
+    fn on_loopback(self) -> Self {
+        self.meta(libc::NFT_META_OIF).equals(&LOOPBACK.to_ne_bytes())
     }
 
     fn tcp(self) -> Self {
@@ -159,6 +194,11 @@ impl Rule {
 
     fn meta(self, key: i32) -> Self {
         let load = self.0.nested_elem().nested_data_meta().push_dreg(REGISTER).push_key(key as u32);
+        Self(load.end_nested().end_nested())
+    }
+
+    fn tracking(self, key: i32) -> Self {
+        let load = self.0.nested_elem().nested_data_ct().push_dreg(REGISTER).push_key(key as u32);
         Self(load.end_nested().end_nested())
     }
 

@@ -154,9 +154,20 @@ impl Store {
         progress: &dyn Progress,
         open: impl Fn(usize) -> Result<R, Error>,
     ) -> Result<Image, Error> {
-        let (disk, lock) = (plan.disk(), self.lock()?);
-        let mut file =
-            RecordFile { pulled, ..RecordFile::new(name, plan.id.clone(), disk.clone(), plan.config.clone()) };
+        let file = RecordFile { pulled, ..RecordFile::new(name, plan.id.clone(), plan.disk(), plan.config.clone()) };
+        self.build(file, |builder| {
+            let mut layers = plan.layers.iter().enumerate();
+            layers.try_for_each(|(index, layer)| convert(builder, layer, open(index)?, progress))
+        })
+    }
+
+    /// Stores a record. Unless its disk is there already, `fill` adds the layers of that.
+    pub(super) fn build(
+        &self,
+        mut file: RecordFile,
+        fill: impl FnOnce(&mut Builder<'_>) -> Result<(), Error>,
+    ) -> Result<Image, Error> {
+        let (disk, lock) = (file.record.disk.clone(), self.lock()?);
         self.discard(Vec::new())?;
         if let Some(twin) = self.records()?.into_iter().find(|twin| twin.disk == disk)
             && disk_is_whole(&self.disk_path(&disk))?
@@ -169,9 +180,7 @@ impl Store {
         let unfinished = Unfinished::new(&scratch).map_err(Error::Write)?;
         drop(lock);
         let mut builder = Builder::new(&unfinished.file, self.options.max_bytes);
-        for (index, layer) in plan.layers.iter().enumerate() {
-            convert(&mut builder, layer, open(index)?, progress)?;
-        }
+        fill(&mut builder)?;
         file.record.accounts = builder.accounts()?;
         builder.finish(disk.uuid())?;
         // The long sync comes before the lock.

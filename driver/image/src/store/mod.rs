@@ -4,6 +4,7 @@
 //! Whoever uses a disk holds a hard link to it, so nothing here can take it away.
 
 mod commit;
+mod folder;
 mod import;
 mod publish;
 

@@ -152,6 +152,7 @@ impl Launcher<'_> {
             read_only: volume.read_only,
             guest_uid: owner.uid,
             guest_gid: owner.gid,
+            has_true_owners: self.spec.options.pod.is_some(),
         };
         match share.open() {
             Err(error) if error.raw_os_error() == Some(libc::ELOOP) => Err(Error::invalid(format!(

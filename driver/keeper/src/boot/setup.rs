@@ -14,9 +14,9 @@ use super::launch::Origin;
 use super::template::Template;
 use super::upload::upload;
 use crate::agent::Agent;
-use crate::egress;
 use crate::machine::Machine;
 use crate::shared::Shared;
+use crate::{egress, pod};
 
 /// Generous, because a slow host is not a dead guest, and a dead guest says so by itself.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -74,6 +74,9 @@ impl<M: Machine> Booting<'_, M> {
             let is_fresh = !matches!(self.origin, Origin::Snapshot);
             let mut extras = extras(self.spec);
             extras.extend(self.search_domains().into_iter().map(Extra::SearchDomain));
+            if let Some(pod) = &self.spec.options.pod {
+                extras.extend(pod::extras(pod)?);
+            }
             if is_fresh && !extras.is_empty() {
                 self.agent.ask(Question::Prepare(extras)).await?;
             }

@@ -20,9 +20,9 @@ use super::tasks::{Clients, Tasks};
 use crate::boot::Launcher;
 use crate::journal::Journal;
 use crate::log::Log;
-use crate::ports;
 use crate::rules::{ChannelLimits, Config, Generation, Outcome, Recorded};
 use crate::shared::Shared;
+use crate::{pod, ports};
 
 /// Looking for events this often keeps a short exec from waiting behind a bulk stream.
 const TASKS_PER_POLL: u32 = 7;
@@ -172,6 +172,9 @@ impl Sandbox {
     ///
     /// As for [`keep`].
     unsafe fn run(&self, boot: &Boot, listener: UnixListener, launcher: &OwnedFd, began: Instant) -> Result {
+        if let Some(pod) = &self.spec.options.pod {
+            pod::enter(pod)?;
+        }
         let ports = ports::Published::default().bind_missing(&self.spec.options.ports)?;
         let home = Home::new(boot.home.clone());
         let place = place(boot, &boot.name);

@@ -38,7 +38,7 @@ use crate::shared::Shared;
 use crate::steps::{self, Steps};
 use crate::trees::Trees;
 use crate::update::Updates;
-use crate::{expiry, heartbeat, ports};
+use crate::{expiry, heartbeat, pod, ports};
 
 /// What clients get to take their last frame, once the generation has ended.
 const LAST_FRAME_TIMEOUT: Duration = Duration::from_millis(500);
@@ -224,9 +224,15 @@ impl<M: Machine> Tasks<M> {
             Egress::new(guest.clone(), agent.clone(), updates.policy.subscribe(), router, updates.secrets.clone());
         let control =
             ControlLink::new(shared.clone(), agent.clone(), egress, Sessions::new(execs.clone(), agent.clone()));
+        if spec.options.pod.as_ref().is_some_and(|pod| pod.network_namespace.is_some()) {
+            tokio::spawn(pod::publish(guest.clone(), control.listening()));
+        }
         supervisor.watch("control", control.serve(agent_link, self.outbox));
         booting.set_up().await?;
         updates.secrets.tell_new_guest(&spec.options).await?;
+        if let Some(pod) = &spec.options.pod {
+            supervisor.watch("copies", pod::Copies::send(agent.clone(), pod).await?.keep_current());
+        }
 
         boot_time.get_or_init(|| began.elapsed());
         supervisor.watch("heartbeat", heartbeat::run(shared.clone(), agent.clone()));
@@ -245,6 +251,7 @@ impl<M: Machine> Tasks<M> {
             disk_inode,
             names,
             stop_signal,
+            pod: spec.options.pod.clone(),
         };
         Ok(steps.run().await)
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use berth_model::{
     Account, Cpus, DiskKind, EngineChoice, Expiry, Fixtures, GuestFile, ImageDefaults, Limit, LogLevel, Name,
-    NamedVolume, Network, OnExpire, Options, Owner, ProcessSpec, Proxy, Rule, Shape, Spec, Tmpfs, Volume, WindowSize,
+    NamedVolume, Network, OnExpire, Options, Owner, Pod, ProcessSpec, Proxy, Rule, Shape, Spec, Tmpfs, Volume,
+    WindowSize,
 };
 use serde::{Deserialize, Serialize};
 
@@ -156,6 +157,9 @@ struct OptionsRecord {
     /// [`Feature::Init`].
     #[serde(default, skip_serializing_if = "is_default")]
     init: Option<bool>,
+    /// [`Feature::Pod`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pod: Option<Pod>,
     /// For [`Feature::Udp`].
     #[serde(skip)]
     uses_udp: bool,
@@ -218,6 +222,7 @@ impl SpecRecord {
             (Feature::Secrets, !options.secrets.is_empty()),
             (Feature::Authorities, !options.authorities.is_empty() || !options.secret_authorities.is_empty()),
             (Feature::Init, options.init.is_some()),
+            (Feature::Pod, options.pod.is_some()),
             (Feature::LayeredImage, self.is_image_layered),
             (Feature::NextShape, self.next_shape.is_some()),
             (Feature::Suspension, self.guards_suspension),
@@ -307,6 +312,7 @@ impl From<Options> for OptionsRecord {
             secret_authorities: options.secret_authorities,
             authorities: options.authorities,
             init: options.init,
+            pod: options.pod,
             expiry: ExpiryRecord { ttl, idle, action },
             named_volumes: options.named_volumes.into_iter().map(named).collect(),
             guest: GuestOptionsRecord {
@@ -366,6 +372,7 @@ impl From<OptionsRecord> for Options {
             secret_authorities: record.secret_authorities,
             authorities: record.authorities,
             init: record.init,
+            pod: record.pod,
         }
     }
 }
