@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each crate's folder, and the crates that it may use. `docs/architecture.md` draws the same.
-const CRATES: [(&str, &[&str]); 19] = [
+const CRATES: [(&str, &[&str]); 20] = [
     ("guest-agent/protocol", &[]),
     ("guest-agent/runtime", &["protocol"]),
     ("guest-agent", &["protocol", "runtime"]),
@@ -24,6 +24,7 @@ const CRATES: [(&str, &[&str]); 19] = [
     ("driver/api", &["client", "runtime", "serving"]),
     ("driver/e2b", &["client", "serving", "tls"]),
     ("driver/mcp", &["client"]),
+    ("driver/shim", &["client"]),
     (
         "driver",
         &[
@@ -40,6 +41,7 @@ const CRATES: [(&str, &[&str]); 19] = [
             "protocol",
             "runtime",
             "secrets",
+            "shim",
             "store",
             "vmm",
         ],

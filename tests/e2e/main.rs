@@ -6,6 +6,7 @@ mod api;
 mod boot;
 mod channels;
 mod commits;
+mod containerd;
 mod damage;
 mod debian;
 mod docker;

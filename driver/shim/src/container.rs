@@ -1,0 +1,238 @@
+//! One of containerd's tasks: a sandbox with its processes, or a pod's pause container, which is only an entry here.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use berth_client::image::Image;
+use berth_client::{Client, Code, Error, Exec, OnDisconnect, Options, ProcessId, Sandbox};
+use containerd_shim::protos::api::Mount;
+use containerd_shim::protos::events::task::{TaskExecStarted, TaskExit, TaskOOM, TaskStart};
+use parking_lot::Mutex;
+use tracing::warn;
+
+use crate::bundle::Bundle;
+use crate::events::Events;
+use crate::failure::Failure;
+use crate::process::{Exit, KILLED, NOT_STARTED, Phase, Process};
+use crate::streams::{Paths, Streams};
+use crate::translate::{self, IDENTITY_LABEL, Shared};
+use crate::{cgroups, root};
+
+const SIGKILL: u8 = libc::SIGKILL as u8;
+
+pub struct Container {
+    pub bundle: Arc<Bundle>,
+    pub main: Arc<Process>,
+    client: Client,
+    events: Arc<Events>,
+    /// A pause container has none.
+    plan: Option<(Image, Options)>,
+    sandbox: OnceLock<Sandbox>,
+    execs: Mutex<HashMap<String, Arc<Process>>>,
+}
+
+/// containerd wants a process on the host for each, and the guest's are not there.
+pub fn pid() -> u32 {
+    std::process::id()
+}
+
+impl Container {
+    /// `pause` is that of its pod. Nothing boots yet.
+    pub async fn create(
+        client: Client,
+        events: Arc<Events>,
+        bundle: Bundle,
+        pause: Option<&Bundle>,
+        mounts: Vec<Mount>,
+        paths: Paths,
+    ) -> Result<Self> {
+        let bundle = Arc::new(bundle);
+        let shared = Shared::of(pause.unwrap_or(&bundle))?;
+        let spec = bundle.spec.process().as_ref().context("the container has no process")?;
+        let mut plan = None;
+        if !bundle.is_pause() {
+            let options = translate::options(client.options(), &bundle, shared, cgroups::folders(&bundle)?)?;
+            let (client, bundle) = (client.clone(), bundle.clone());
+            let image = tokio::task::spawn_blocking(move || root::image(&client, &bundle, &mounts)).await??;
+            plan = Some((image, options));
+        }
+        let main = Arc::new(Process::new(String::new(), translate::process(spec)?, paths).await?);
+        Ok(Self { bundle, main, client, events, plan, sandbox: OnceLock::new(), execs: Mutex::default() })
+    }
+
+    pub fn sandbox(&self) -> Result<&Sandbox, Failure> {
+        self.sandbox.get().ok_or(Failure::WrongState("the container runs no VM"))
+    }
+
+    pub fn process(&self, exec_id: &str) -> Result<Arc<Process>, Failure> {
+        if exec_id.is_empty() {
+            return Ok(self.main.clone());
+        }
+        self.execs.lock().get(exec_id).cloned().ok_or_else(|| Failure::NotFound(format!("exec {exec_id}")))
+    }
+
+    pub async fn add_exec(&self, exec_id: String, spec: &oci_spec::runtime::Process, paths: Paths) -> Result<()> {
+        self.sandbox()?;
+        if self.process(&exec_id).is_ok() {
+            return Err(Failure::Exists(format!("exec {exec_id}")).into());
+        }
+        let process = Process::new(exec_id.clone(), translate::exec(spec, &self.bundle)?, paths).await?;
+        self.execs.lock().insert(exec_id, Arc::new(process));
+        Ok(())
+    }
+
+    pub async fn start(self: &Arc<Self>, exec_id: &str) -> Result<()> {
+        let process = self.process(exec_id)?;
+        let _turn = process.turn.lock().await;
+        let streams = process.take_streams()?;
+        let started = if exec_id.is_empty() { self.boot().await } else { self.spawn(&process).await.map(Some) };
+        let channel = started.inspect_err(|_| drop(process.set_exited(NOT_STARTED)))?;
+        process.set_running(channel.as_ref().map(|channel| channel.id().clone()));
+        let (container_id, pid) = (self.bundle.id.clone(), pid());
+        if exec_id.is_empty() {
+            self.events.publish(TaskStart { container_id, pid, ..Default::default() }).await;
+        } else {
+            let exec_id = exec_id.into();
+            self.events.publish(TaskExecStarted { container_id, exec_id, pid, ..Default::default() }).await;
+        }
+        if let Some(channel) = channel {
+            tokio::spawn(self.clone().follow(process.clone(), self.sandbox()?.clone(), channel, streams));
+        }
+        Ok(())
+    }
+
+    async fn boot(&self) -> Result<Option<berth_client::Process>> {
+        let Some((image, options)) = &self.plan else { return Ok(None) };
+        let folders = cgroups::folders(&self.bundle)?;
+        cgroups::create(&folders)?;
+        if let Some(cpu) = translate::resources(&self.bundle).and_then(|all| all.cpu().as_ref()) {
+            cgroups::pin(&folders, cpu)?;
+        }
+        let options = Options { main: Some(self.main.spec()), ..options.clone() };
+        let (sandbox, channel) = self.client.run(image, options, OnDisconnect::Keep).await?;
+        self.sandbox.get_or_init(|| sandbox);
+        Ok(Some(channel))
+    }
+
+    async fn spawn(&self, process: &Process) -> Result<berth_client::Process> {
+        Ok(self.sandbox()?.spawn(Exec { id: None, spec: process.spec(), on_disconnect: OnDisconnect::Kill }).await?)
+    }
+
+    async fn follow(
+        self: Arc<Self>,
+        process: Arc<Process>,
+        sandbox: Sandbox,
+        channel: berth_client::Process,
+        mut streams: Streams,
+    ) {
+        let ended = process.carry(&sandbox, channel, &mut streams).await;
+        let status = ended.inspect_err(|error| warn!(%error, id = self.bundle.id, "a process is lost")).ok();
+        if process.exec_id.is_empty() {
+            if self.bundle.pod().is_some() {
+                process.drain(&streams.outputs).await;
+            }
+            if status.is_some_and(|status| status.oom_killed) {
+                self.events.publish(TaskOOM { container_id: self.bundle.id.clone(), ..Default::default() }).await;
+            }
+            // Only then is its termination message on the host, and are its ports free for the next.
+            if let Err(error) = end(&sandbox, status.is_none()).await {
+                warn!(%error, id = self.bundle.id, "the sandbox did not end in good order");
+            }
+        }
+        drop(streams);
+        self.exited(&process, status.map_or(KILLED, |status| status.code().into())).await;
+    }
+
+    async fn exited(&self, process: &Process, status: u32) {
+        let Exit { status, at } = process.set_exited(status);
+        let container_id = self.bundle.id.clone();
+        let id = if process.exec_id.is_empty() { container_id.clone() } else { process.exec_id.clone() };
+        let exited_at = Some(at).into();
+        let exit = TaskExit { container_id, id, pid: pid(), exit_status: status, exited_at, ..Default::default() };
+        self.events.publish(exit).await;
+    }
+
+    /// With `all`, what the process has started gets the signal too.
+    pub async fn kill(&self, exec_id: &str, signal: u8, all: bool) -> Result<()> {
+        let process = self.process(exec_id)?;
+        let _turn = process.turn.lock().await;
+        let id = match process.phase() {
+            Phase::Exited(_) => return Err(Failure::NotFound("process that still runs".into()).into()),
+            Phase::Running(Some(id)) => id,
+            Phase::Created | Phase::Running(None) => {
+                if [libc::SIGKILL, libc::SIGTERM, libc::SIGINT].contains(&signal.into()) {
+                    self.exited(&process, 128 + u32::from(signal)).await;
+                }
+                return Ok(());
+            }
+        };
+        if signal == SIGKILL {
+            process.note_kill();
+        }
+        self.signal(&id, signal, all).await
+    }
+
+    async fn signal(&self, id: &ProcessId, signal: u8, all: bool) -> Result<()> {
+        let sandbox = self.sandbox()?;
+        let sent = if all { sandbox.signal_tree(id, signal).await } else { sandbox.signal(id, signal).await };
+        match sent {
+            Ok(()) => Ok(()),
+            // Its exit is on its way.
+            Err(error) if has_ended(&error) => Ok(()),
+            // A guest that hangs must not keep its pod from going.
+            Err(error) if signal == SIGKILL && id.is_main() => {
+                warn!(%error, id = self.bundle.id, "the guest takes no signal, so its machine is ended");
+                Ok(self.client.remove(sandbox.name(), true).await?)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn delete(&self, exec_id: &str) -> Result<Exit> {
+        let process = self.process(exec_id)?;
+        let _turn = process.turn.lock().await;
+        let exit = match process.phase() {
+            Phase::Running(_) => return Err(Failure::WrongState("the process still runs; kill it first").into()),
+            Phase::Created => process.set_exited(KILLED),
+            Phase::Exited(exit) => exit,
+        };
+        if exec_id.is_empty() {
+            remove_traces(&self.client, &self.bundle).await?;
+        } else {
+            self.execs.lock().remove(exec_id);
+        }
+        Ok(exit)
+    }
+}
+
+fn has_ended(error: &Error) -> bool {
+    matches!(error, Error::NotRunning { .. } | Error::Disconnected { .. })
+        || matches!(error.code(), Code::ProcessEnded | Code::Stopping | Code::NoSuchSandbox)
+}
+
+/// A sandbox stops by itself with its main process. One whose process was lost may not have.
+async fn end(sandbox: &Sandbox, is_lost: bool) -> Result<(), Error> {
+    if is_lost { sandbox.stop(std::time::Duration::ZERO).await } else { sandbox.ended().await }
+}
+
+/// Removes all that a container has on the host, whether or not its shim lives.
+pub async fn remove_traces(client: &Client, bundle: &Bundle) -> Result<()> {
+    if !bundle.is_pause() {
+        let name = bundle.sandbox_name()?;
+        let is_own = match client.home().sandbox(&name).spec() {
+            Ok(spec) => spec.options.labels.get(IDENTITY_LABEL) == Some(&bundle.identity()),
+            Err(Error::NoSuchSandbox(_)) => false,
+            Err(error) => return Err(error.into()),
+        };
+        if is_own {
+            client.remove(&name, true).await?;
+        }
+        cgroups::remove(&cgroups::folders(bundle)?)?;
+    }
+    let client = client.clone();
+    if let Err(error) = tokio::task::spawn_blocking(move || root::collect(&client)).await? {
+        warn!("cannot collect unused images: {error:#}");
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! Compiles a seccomp profile for the guest's kernel.
+//!
+//! A filter has one action, so a profile becomes several. Linux runs them all, and takes the strictest answer.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::{
+    LinuxSeccomp, LinuxSeccompAction as Action, LinuxSeccompArg, LinuxSeccompOperator as Operator,
+};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+use syscalls::x86_64::Sysno;
+
+use super::refusal::refuse;
+
+/// A system call's ways to match. With none, it always does.
+type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+
+pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
+    let default = action(profile.default_action(), profile.default_errno_ret())?;
+    let mut named = Rules::new();
+    let mut strict: Vec<(SeccompAction, Rules)> = Vec::new();
+    for entry in profile.syscalls().iter().flatten() {
+        let action = action(entry.action(), entry.errno_ret())?;
+        let conditions = entry.args().iter().flatten().map(condition).collect::<Result<Vec<_>>>()?;
+        let rule = if conditions.is_empty() { None } else { Some(SeccompRule::new(conditions)?) };
+        if action != SeccompAction::Allow && strict.last().is_none_or(|(last, _)| *last != action) {
+            strict.push((action.clone(), Rules::new()));
+        }
+        // A profile names the calls of other architectures too.
+        for call in entry.names().iter().filter_map(|name| name.parse::<Sysno>().ok()) {
+            add(&mut named, call, rule.clone());
+            if let Some((_, rules)) = strict.last_mut().filter(|_| action != SeccompAction::Allow) {
+                add(rules, call, rule.clone());
+            }
+        }
+    }
+    let mut filters = Vec::new();
+    for (action, rules) in strict {
+        filters.push(filter(rules, action, SeccompAction::Allow)?);
+    }
+    // Last, since it may forbid the call that installs a filter.
+    if default != SeccompAction::Allow {
+        filters.push(filter(named, SeccompAction::Allow, default)?);
+    }
+    Ok(filters)
+}
+
+fn add(rules: &mut Rules, call: Sysno, rule: Option<SeccompRule>) {
+    let always_matches = rules.get(&call.id().into()).is_some_and(Vec::is_empty);
+    let ways = rules.entry(call.id().into()).or_default();
+    match rule {
+        Some(_) if always_matches => {}
+        Some(rule) => ways.push(rule),
+        None => ways.clear(),
+    }
+}
+
+fn filter(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> Result<Vec<u64>> {
+    let filter = SeccompFilter::new(rules, otherwise, on_match, TargetArch::x86_64);
+    let program = filter.and_then(BpfProgram::try_from).context("compiling the seccomp profile")?;
+    let pack = |step: &seccompiler::sock_filter| {
+        u64::from(step.code) | u64::from(step.jt) << 16 | u64::from(step.jf) << 24 | u64::from(step.k) << 32
+    };
+    Ok(program.iter().map(pack).collect())
+}
+
+fn action(action: Action, errno: Option<u32>) -> Result<SeccompAction> {
+    let errno = errno.unwrap_or(libc::EPERM as u32);
+    Ok(match action {
+        Action::ScmpActAllow => SeccompAction::Allow,
+        Action::ScmpActErrno => SeccompAction::Errno(errno),
+        Action::ScmpActKill | Action::ScmpActKillThread => SeccompAction::KillThread,
+        Action::ScmpActKillProcess => SeccompAction::KillProcess,
+        Action::ScmpActLog => SeccompAction::Log,
+        Action::ScmpActTrace => SeccompAction::Trace(errno),
+        Action::ScmpActTrap => SeccompAction::Trap,
+        Action::ScmpActNotify => return Err(refuse("a seccomp profile with SCMP_ACT_NOTIFY")),
+    })
+}
+
+fn condition(argument: &LinuxSeccompArg) -> Result<SeccompCondition> {
+    let (operator, value) = match argument.op() {
+        Operator::ScmpCmpEq => (SeccompCmpOp::Eq, argument.value()),
+        Operator::ScmpCmpNe => (SeccompCmpOp::Ne, argument.value()),
+        Operator::ScmpCmpLt => (SeccompCmpOp::Lt, argument.value()),
+        Operator::ScmpCmpLe => (SeccompCmpOp::Le, argument.value()),
+        Operator::ScmpCmpGt => (SeccompCmpOp::Gt, argument.value()),
+        Operator::ScmpCmpGe => (SeccompCmpOp::Ge, argument.value()),
+        Operator::ScmpCmpMaskedEq => (SeccompCmpOp::MaskedEq(argument.value()), argument.value_two().unwrap_or(0)),
+    };
+    Ok(SeccompCondition::new(argument.index().try_into()?, SeccompCmpArgLen::Qword, operator, value)?)
+}
