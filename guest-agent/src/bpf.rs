@@ -24,6 +24,7 @@ const RINGBUF_OUTPUT: i32 = 130;
 const FORCE_WAKEUP: i32 = 2;
 const PSEUDO_MAP_FD: u8 = 1;
 const DEVICE_IS_CHAR: i32 = 2;
+const DEVICE_IS_READ_OR_WRITTEN: i32 = 6 << 16;
 
 const LOAD_WORD: u8 = 0x61;
 const LOAD_WIDE: u8 = 0x18;
@@ -31,8 +32,7 @@ const STORE_WIDE: u8 = 0x7a;
 const SET: u8 = 0xb7;
 const COPY: u8 = 0xbf;
 const ADD: u8 = 0x07;
-const AND: u8 = 0x57;
-const SHIFT_RIGHT: u8 = 0x77;
+const SKIP_IF_ANY_BIT: u8 = 0x45;
 const SKIP_UNLESS_EQUAL: u8 = 0x55;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
@@ -106,15 +106,18 @@ fn attach(hook: Hook, program: &[Instruction]) -> io::Result<()> {
     unsafe { bpf(PROG_ATTACH, attributes.as_bytes()) }.map(drop)
 }
 
-/// Through a disk, root could change any file.
+/// Through a disk, root could change any file. As under runc, a node for one can still be made.
 pub fn forbid_block_devices() -> io::Result<()> {
-    let is_char_device = [
-        instruction(LOAD_WORD, 0, 1, 0, 0),
-        instruction(AND, 0, 0, 0, DEVICE_IS_CHAR),
-        instruction(SHIFT_RIGHT, 0, 0, 0, 1),
+    let is_allowed = [
+        instruction(LOAD_WORD, 2, 1, 0, 0),
+        instruction(SET, 0, 0, 0, 1),
+        instruction(SKIP_IF_ANY_BIT, 2, 0, 3, DEVICE_IS_CHAR),
+        instruction(SKIP_IF_ANY_BIT, 2, 0, 1, DEVICE_IS_READ_OR_WRITTEN),
+        instruction(EXIT, 0, 0, 0, 0),
+        instruction(SET, 0, 0, 0, 0),
         instruction(EXIT, 0, 0, 0, 0),
     ];
-    attach(Hook::DEVICE, &is_char_device)
+    attach(Hook::DEVICE, &is_allowed)
 }
 
 /// A ring buffer that programs write to only in order to wake the agent.

@@ -16,6 +16,17 @@ const IMAGE: &str = "docker.io/local/busybox:1";
 const POD_ADDRESS: &str = "10.244.0.2";
 const IN_POD: &str = "--annotation io.kubernetes.cri.sandbox-id=pod";
 
+const UDP_ECHO: &str = r"#include <netinet/in.h>
+#include <unistd.h>
+int main(void) {
+    struct sockaddr_in address = {AF_INET, htons(5000)};
+    socklen_t len = sizeof address;
+    char data[9];
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    if (bind(fd, (void *)&address, len) || daemon(0, 0)) return 1;
+    return sendto(fd, data, recvfrom(fd, data, sizeof data, 0, (void *)&address, &len), 0, (void *)&address, len) < 0;
+}";
+
 /// A containerd with a `/run` and a network of this thread's own.
 struct Node {
     containerd: Running,
@@ -68,6 +79,7 @@ impl Node {
         self.home
             .shell(&format!("ip netns add pod; ip -n pod link set lo up; ip -n pod a add {POD_ADDRESS} dev lo"))
             .ok();
+        self.in_pod("ip address add fd00::2 dev lo").ok();
         let kind = "--annotation io.kubernetes.cri.container-type=sandbox";
         self.run(&format!("-d --null-io --with-ns network:/run/netns/pod {IN_POD} {kind}"), "pod", "").run().ok();
     }
@@ -99,7 +111,8 @@ fn a_container_has_its_streams_status_privileges_and_mounts() {
         mount(&format!("{}", node.home.path("share").display()), "/share"),
     ];
     let options = format!("--rm --read-only --seccomp --cap-drop CAP_KILL {}", mounts.join(" "));
-    let script = "head -n 1; echo $$; grep -E '^(CapBnd|NoNewPrivs|Seccomp:)' /proc/self/status; touch /file; unshare -U true
+    let script =
+        "head -n 1; echo $$; grep -E '^(CapBnd|NoNewPrivs|Seccomp:)' /proc/self/status; touch /file; unshare -U true
         echo x >/proc/sys/kernel/core_pattern; head -c 1 /dev/vdb
         touch /share/file; chown 12:34 /share/file; echo last words >/dev/termination-log; exit 3";
     let ran = node.run(&options, "one", script).feed(b"fed\n");
@@ -119,8 +132,7 @@ fn a_container_has_its_streams_status_privileges_and_mounts() {
     let file = node.home.path("share/file").metadata().unwrap();
     assert_eq!((file.uid(), file.gid()), (12, 34));
 
-    let hog =
-        node.run("--rm --memory-limit 67108864", "hog", "exec dd if=/dev/zero of=/dev/null bs=100M count=1").run();
+    let hog = node.run("--rm --memory-limit 67108864", "hog", "exec dd if=/dev/zero of=/dev/null bs=1G count=1").run();
     assert_eq!(hog.code, 137, "{}", hog.err);
     for (options, name) in [("--net-host", "hostNetwork"), ("--device /dev/null", "device /dev/null")] {
         let refused = node.run(&format!("--rm {options}"), "refused", "true").run();
@@ -142,6 +154,11 @@ fn a_pods_containers_share_its_network_and_get_current_copies() {
     let mount =
         format!("--mount type=bind,src={},dst=/settings,options=rbind:ro", settings.parent().unwrap().display());
     node.run(&format!("-d --null-io {IN_POD}"), "server", "sleep 1000").run().ok();
+    let inner = node.home.write("kubernetes.io~secret/login/password", "!");
+    let mount = format!(
+        "{mount} --mount type=bind,src={},dst=/settings/login,options=rbind:ro",
+        inner.parent().unwrap().display()
+    );
     node.run(&format!("-d --null-io {IN_POD} {mount}"), "client", "sleep 1000").run().ok();
     assert_eq!(node.home.ok("ps -q").lines().count(), 2);
     node.home.run("snapshot --disk-only default-server saved").refused(&["pod"]);
@@ -159,10 +176,22 @@ fn a_pods_containers_share_its_network_and_get_current_copies() {
         let both = format!("wget -qO- 127.0.0.1:81/cgi-bin/peer {POD_ADDRESS}/cgi-bin/peer; ! nc 127.0.0.1 82");
         assert_eq!(node.exec(id, &both).ok(), format!("127.0.0.1\n{POD_ADDRESS}\n"));
     }
+    node.exec("server", "httpd -p [::]:83 -h /tmp").ok();
+    node.in_pod("ip address add fd00::9 dev lo").ok();
+    eventually("both families are published", || fetch(&format!("{POD_ADDRESS}:83")).code == 0);
+    assert_eq!(fetch("--interface fd00::9 -g http://[fd00::2]:83/cgi-bin/peer").ok(), "[fd00::9]\n");
+    assert_eq!(node.exec("client", "wget -qO- http://[::1]:83/cgi-bin/peer").ok(), "[::1]\n");
+    node.home.write("echo.c", UDP_ECHO);
+    node.home.shell("cc -static -o echo echo.c && berth cp echo default-server:/echo").ok();
+    node.exec("server", "/echo").ok();
+    eventually("UDP is published", || node.in_pod("ss -Hlun").ok().contains(":5000"));
+    let datagram = format!("bash -c 'exec 3<>/dev/udp/{POD_ADDRESS}/5000; echo hello >&3; head -c 5 <&3'");
+    assert_eq!(node.in_pod(&datagram).ok(), "hello");
+    eventually("UDP is closed", || !node.in_pod("ss -Hlun").ok().contains(":5000"));
     node.exec("server", "killall httpd").ok();
     eventually("the ports are closed", || fetch(POD_ADDRESS).code == 7);
 
-    assert_eq!(node.exec("client", "cat /settings/colour; ! touch /settings/new").ok(), "red");
+    assert_eq!(node.exec("client", "cat /settings/colour /settings/login/*; ! touch /settings/new").ok(), "red!");
     fs::write(settings, "blue").unwrap();
     eventually("the copy is current", || node.exec("client", "cat /settings/colour").ok() == "blue");
     assert!(node.ok("task metrics client").contains("memory.usage_in_bytes"));
@@ -188,4 +217,26 @@ fn a_container_outlives_containerd_and_fails_with_its_vmm() {
     eventually("the task has stopped", || node.ok("task list").contains("STOPPED"));
     assert!(node.ctr("task delete victim").run().err.contains("137"));
     node.remove_all("pod");
+}
+
+#[test]
+fn a_guest_that_hangs_is_ended_and_one_that_containerd_has_forgotten_is_collected() {
+    let node = Node::new();
+    for id in ["hung", "forgotten"] {
+        node.run("-d --null-io", id, "sleep 1000").run().ok();
+    }
+    node.home.ok("pause default-hung");
+    node.ok("task kill --signal KILL hung");
+    eventually("the task has stopped", || node.ok("task list").contains("STOPPED"));
+    node.ok("task delete hung");
+
+    // All that a reboot does.
+    let Node { containerd, home } = node;
+    drop(containerd);
+    let bundle = "/run/containerd/io.containerd.runtime.v2.task/default/forgotten";
+    home.shell(&format!("for p in /proc/[0-9]*; do [ ! $p/cwd -ef {bundle} ] || kill -9 ${{p#/proc/}}; done")).ok();
+    home.ok("stop default-forgotten --time 0");
+    home.shell(&format!("containerd-shim-berth-v2 collect; berth inspect default-forgotten && rm -r {bundle}")).ok();
+    home.shell("containerd-shim-berth-v2 collect").ok();
+    home.assert_nothing_left();
 }

@@ -80,7 +80,7 @@ def test_a_container_restarts_on_a_fresh_root_and_a_missing_command_is_a_start_e
 
 
 def test_the_security_context_is_honoured(like_runc):
-    script = """exec 2>&1; echo $$ $(hostname); id; grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status
+    script = """exec 2>&1; echo $$$$ $(hostname); id; grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status
     touch /file; touch /tmp/file; echo x >/proc/sys/kernel/core_pattern; unshare -U true; wc -c </proc/timer_list
     mknod /dev/disk b 254 0 && head -c 1 /dev/disk; cat /proc/sys/net/ipv4/ip_local_port_range; true"""
     strict = {
@@ -130,7 +130,7 @@ def test_limits_shape_the_vm_and_statistics_show_the_guests_use(berth):
     berth.pod("busy", busy, nodeName="node1", volumes=[{"name": "shm", "emptyDir": {"medium": "Memory"}}])
     berth.ready("busy")
     assert berth.shell("busy", "nproc") == "2\n"
-    sandbox = json.loads(on_node("node1", f"berth inspect {berth.sandbox('busy')}"))
+    sandbox = json.loads(on_node("node1", f"berth inspect --json {berth.sandbox('busy')}"))
     assert sandbox["labels"]["k8s.pod"] == "busy"
     uid = berth.pods()[0]["metadata"]["uid"]
     for part in "keeper_pid", "vmm_pid":

@@ -43,7 +43,7 @@ def test_a_killed_vmm_keeper_or_shim_is_a_failed_container_that_restarts(berth):
     berth.pod("victim", container(IDLE), nodeName="node1", restartPolicy="Always")
     for restarts, part in enumerate(["vmm_pid", "keeper_pid", "shim"], 1):
         berth.ready("victim")
-        sandbox = json.loads(on_node("node1", f"berth inspect {berth.sandbox('victim')}"))
+        sandbox = json.loads(on_node("node1", f"berth inspect --json {berth.sandbox('victim')}"))
         pid = sandbox.get(part) or on_node("node1", "pgrep -f '^/opt/berth/bin/containerd-shim-berth-v2 -namespace'")
         on_node("node1", f"kill -9 {pid}")
         eventually(lambda restarts=restarts: berth.main_status("victim")["restartCount"] == restarts)

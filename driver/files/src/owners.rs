@@ -104,9 +104,13 @@ impl Owners {
     }
 
     fn combine(&self, share: &Share, status: &Status, record: &[u8]) -> Ownership {
-        let Some(recorded) = self.unstored.get(&status.identity).copied().or_else(|| Ownership::parse(record)) else {
+        let Some(mut recorded) = self.unstored.get(&status.identity).copied().or_else(|| Ownership::parse(record))
+        else {
             return self.implied(share, status);
         };
+        if share.has_true_owners {
+            recorded = Ownership { uid: status.uid, gid: status.gid, ..recorded };
+        }
         if host_permissions(status.identity.kind, recorded.permissions) == status.permissions {
             return recorded;
         }
@@ -176,11 +180,8 @@ fn give_away(file: &OwnedFd, Ownership { uid, gid, .. }: Ownership) -> Result<St
     if uid == u32::MAX || gid == u32::MAX {
         return Err(Errno::INVAL);
     }
-    match rustix::fs::chownat(file, c"", Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::EMPTY_PATH) {
-        // Where root has no rights, as on NFS, the owner is recorded instead.
-        Ok(()) | Err(Errno::PERM) => Status::of(file),
-        Err(error) => Err(error),
-    }
+    rustix::fs::chownat(file, c"", Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::EMPTY_PATH)?;
+    Status::of(file)
 }
 
 fn store(held: &Held, ownership: Ownership) -> Result<()> {

@@ -16,7 +16,7 @@ pub struct Share {
     /// The guest's user and group that appear to own the invoking user's files.
     pub guest_uid: u32,
     pub guest_gid: u32,
-    /// A file's owner on the host is the one that the guest gives it, wherever this process may do that.
+    /// A file's owner on the host is the one that the guest gives it, which takes root.
     pub has_true_owners: bool,
 }
 

@@ -16,10 +16,10 @@ use crate::bundle::Bundle;
 use crate::events::Events;
 use crate::process::KILLED;
 use crate::service::Service;
-use crate::{container, root};
+use crate::traces;
 
 const RUNTIME: &str = "io.containerd.berth.v2";
-const USAGE: &str = "containerd runs this program. By hand, it takes only `collect`, which removes unused images";
+const USAGE: &str = "containerd runs this program. By hand, it takes only `collect`, which removes what is unused";
 
 /// The library makes the shim, and has no way to hand it anything.
 static CLIENT: OnceLock<Client> = OnceLock::new();
@@ -32,7 +32,8 @@ pub async fn run(client: Client) -> Result<()> {
         return Ok(());
     }
     if flags.action == "collect" {
-        return root::collect(&client);
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN).init();
+        return traces::collect(&client).await;
     }
     if flags.id.is_empty() {
         bail!(USAGE);
@@ -72,7 +73,7 @@ impl Shim {
             let address = containerd_shim::socket_address(&self.containerd, &self.namespace, &self.id);
             crate::cgroups::unless_absent(std::fs::remove_file(address.trim_start_matches("unix://")))?;
         }
-        container::remove_traces(&self.client, &bundle).await
+        traces::remove(&self.client, &bundle).await
     }
 }
 

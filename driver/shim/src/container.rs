@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_client::image::Image;
@@ -16,10 +17,12 @@ use crate::events::Events;
 use crate::failure::Failure;
 use crate::process::{Exit, KILLED, NOT_STARTED, Phase, Process};
 use crate::streams::{Paths, Streams};
-use crate::translate::{self, IDENTITY_LABEL, Shared};
-use crate::{cgroups, root};
+use crate::translate::{self, Shared};
+use crate::{cgroups, root, traces};
 
 const SIGKILL: u8 = libc::SIGKILL as u8;
+/// What a guest gets to report the end of a main process that has been killed.
+const KILL_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Container {
     pub bundle: Arc<Bundle>,
@@ -129,6 +132,7 @@ impl Container {
         let ended = process.carry(&sandbox, channel, &mut streams).await;
         let status = ended.inspect_err(|error| warn!(%error, id = self.bundle.id, "a process is lost")).ok();
         if process.exec_id.is_empty() {
+            self.execs.lock().values().for_each(|exec| exec.note_kill());
             if self.bundle.pod().is_some() {
                 process.drain(&streams.outputs).await;
             }
@@ -154,9 +158,9 @@ impl Container {
     }
 
     /// With `all`, what the process has started gets the signal too.
-    pub async fn kill(&self, exec_id: &str, signal: u8, all: bool) -> Result<()> {
+    pub async fn kill(self: &Arc<Self>, exec_id: &str, signal: u8, all: bool) -> Result<()> {
         let process = self.process(exec_id)?;
-        let _turn = process.turn.lock().await;
+        let turn = process.turn.lock().await;
         let id = match process.phase() {
             Phase::Exited(_) => return Err(Failure::NotFound("process that still runs".into()).into()),
             Phase::Running(Some(id)) => id,
@@ -167,23 +171,41 @@ impl Container {
                 return Ok(());
             }
         };
+        drop(turn);
         if signal == SIGKILL {
             process.note_kill();
         }
-        self.signal(&id, signal, all).await
+        tokio::select! {
+            sent = self.signal(&id, signal, all) => sent,
+            _ = process.exit() => Ok(()),
+        }
     }
 
-    async fn signal(&self, id: &ProcessId, signal: u8, all: bool) -> Result<()> {
+    /// A guest that hangs or lies must not keep its pod from going.
+    async fn end_machine_unless_exited(self: Arc<Self>, sandbox: Sandbox) {
+        if tokio::time::timeout(KILL_TIMEOUT, self.main.exit()).await.is_ok() {
+            return;
+        }
+        warn!(id = self.bundle.id, "a container has outlived SIGKILL, so its machine is ended");
+        if let Err(error) = self.client.remove(sandbox.name(), true).await {
+            warn!(%error, id = self.bundle.id, "cannot end a machine");
+        }
+    }
+
+    async fn signal(self: &Arc<Self>, id: &ProcessId, signal: u8, all: bool) -> Result<()> {
         let sandbox = self.sandbox()?;
+        let is_final = signal == SIGKILL && id.is_main();
+        if is_final {
+            tokio::spawn(self.clone().end_machine_unless_exited(sandbox.clone()));
+        }
         let sent = if all { sandbox.signal_tree(id, signal).await } else { sandbox.signal(id, signal).await };
         match sent {
             Ok(()) => Ok(()),
             // Its exit is on its way.
             Err(error) if has_ended(&error) => Ok(()),
-            // A guest that hangs must not keep its pod from going.
-            Err(error) if signal == SIGKILL && id.is_main() => {
-                warn!(%error, id = self.bundle.id, "the guest takes no signal, so its machine is ended");
-                Ok(self.client.remove(sandbox.name(), true).await?)
+            Err(error) if is_final => {
+                warn!(%error, id = self.bundle.id, "the guest takes no signal");
+                Ok(())
             }
             Err(error) => Err(error.into()),
         }
@@ -198,7 +220,7 @@ impl Container {
             Phase::Exited(exit) => exit,
         };
         if exec_id.is_empty() {
-            remove_traces(&self.client, &self.bundle).await?;
+            traces::remove(&self.client, &self.bundle).await?;
         } else {
             self.execs.lock().remove(exec_id);
         }
@@ -213,26 +235,5 @@ fn has_ended(error: &Error) -> bool {
 
 /// A sandbox stops by itself with its main process. One whose process was lost may not have.
 async fn end(sandbox: &Sandbox, is_lost: bool) -> Result<(), Error> {
-    if is_lost { sandbox.stop(std::time::Duration::ZERO).await } else { sandbox.ended().await }
-}
-
-/// Removes all that a container has on the host, whether or not its shim lives.
-pub async fn remove_traces(client: &Client, bundle: &Bundle) -> Result<()> {
-    if !bundle.is_pause() {
-        let name = bundle.sandbox_name()?;
-        let is_own = match client.home().sandbox(&name).spec() {
-            Ok(spec) => spec.options.labels.get(IDENTITY_LABEL) == Some(&bundle.identity()),
-            Err(Error::NoSuchSandbox(_)) => false,
-            Err(error) => return Err(error.into()),
-        };
-        if is_own {
-            client.remove(&name, true).await?;
-        }
-        cgroups::remove(&cgroups::folders(bundle)?)?;
-    }
-    let client = client.clone();
-    if let Err(error) = tokio::task::spawn_blocking(move || root::collect(&client)).await? {
-        warn!("cannot collect unused images: {error:#}");
-    }
-    Ok(())
+    if is_lost { sandbox.stop(Duration::ZERO).await } else { sandbox.ended().await }
 }

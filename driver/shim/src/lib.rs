@@ -12,6 +12,7 @@ mod process;
 mod root;
 mod service;
 mod streams;
+mod traces;
 mod translate;
 
 pub use actions::run;

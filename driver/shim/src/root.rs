@@ -2,9 +2,10 @@
 //!
 //! Each has a note in the home, which names the folder that it was made from. It lasts for as long as that does.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -45,35 +46,38 @@ pub fn image(client: &Client, bundle: &Bundle, mounts: &[Mount]) -> Result<Image
     let key = key(&origin).with_context(|| format!("reading {}", origin.display()))?;
     let name: Reference = format!("{REPOSITORY}:{key}").parse()?;
     let store = client.images();
+    // Whoever has the lock is making this image.
+    let _lock = File::open(&origin).and_then(|origin| origin.lock().map(|()| origin))?;
     if let Some(image) = store.find(&Source::Named(name.clone()))? {
         return Ok(image);
     }
-    let _note = write_note(client, &key, &origin).context("noting where an image is from")?;
+    write_note(client, &key, &origin).context("noting where an image is from")?;
+    let root = open_root(bundle, mounts)?;
+    Ok(store.import_folder(&name, Path::new(&format!("/proc/self/fd/{}", root.as_raw_fd())))?)
+}
+
+/// It is mounted nowhere, so that a long conversion outlasts a request that times out and takes the bundle away.
+fn open_root(bundle: &Bundle, mounts: &[Mount]) -> Result<File> {
     let root = bundle.folder.join(bundle.spec.root().as_ref().context("the container has no root")?.path());
     match mounts {
-        [] => Ok(store.import_folder(&name, &root)?),
+        [] => File::open(&root).with_context(|| format!("opening {}", root.display())),
         [Mount { type_, source, options, .. }] => {
             containerd_shim::mount::mount_rootfs(Some(type_), Some(source), options, &root)?;
-            let image = store.import_folder(&name, &root);
+            let opened = File::open(&root);
             umount2(&root, MntFlags::MNT_DETACH).context("unmounting the container's root")?;
-            Ok(image?)
+            Ok(opened?)
         }
         _ => bail!("the container's root is made of several mounts; use the overlayfs snapshotter"),
     }
 }
 
-/// Returns it locked.
-fn write_note(client: &Client, key: &str, origin: &Path) -> Result<File> {
-    std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o700).create(notes(client))?;
-    let path = notes(client).join(key);
-    // One step, so that no note is ever empty.
-    match std::os::unix::fs::symlink(origin, &path) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error.into()),
-        _ => {}
+/// It is a link, which is made in one step.
+fn write_note(client: &Client, key: &str, origin: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(notes(client))?;
+    match symlink(origin, notes(client).join(key)) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made,
     }
-    let origin = File::open(origin)?;
-    origin.lock()?;
-    Ok(origin)
 }
 
 /// Removes the images that containerd no longer has and no sandbox uses. It blocks.

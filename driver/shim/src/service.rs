@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
@@ -25,6 +26,9 @@ use crate::failure::{Failure, to_status};
 use crate::process::{Exit, Phase, Process};
 use crate::streams::Paths;
 use crate::{cgroups, translate};
+
+/// containerd asks a node's containers one after another, so a guest that hangs would hold up the figures of all.
+const STATS_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Service {
     client: Client,
@@ -126,7 +130,8 @@ async fn metrics(container: &Container) -> Result<Metrics> {
     if !matches!(container.main.phase(), Phase::Running(_)) {
         return Err(Failure::NotFound("process that still runs".into()).into());
     }
-    let usage = container.sandbox()?.stats().await?.guest.context("the guest does not answer")?;
+    let stats = tokio::time::timeout(STATS_TIMEOUT, container.sandbox()?.stats()).await.ok().transpose()?;
+    let usage = stats.and_then(|stats| stats.guest).context("the guest does not answer")?;
     let used = usage.memory_total_bytes.saturating_sub(usage.memory_available_bytes);
     metrics.mut_cpu().mut_usage().total = usage.cpu_micros.saturating_mul(1000);
     metrics.mut_pids().current = usage.tasks;

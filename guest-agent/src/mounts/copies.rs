@@ -1,7 +1,7 @@
 //! Copies of the host's small files and folders. They are in a tmpfs whose root only the agent can reach.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
@@ -76,7 +76,14 @@ fn put(path: &Path, now: Copied) -> io::Result<()> {
         Copied::Link(target) => {
             // A new version of a whole folder takes effect by this one rename.
             let unfinished = path.with_added_extension("berth");
-            symlink(target, &unfinished).and_then(|()| fs::rename(&unfinished, path))
+            symlink(target, &unfinished)?;
+            match fs::rename(&unfinished, path) {
+                // Another mount covers this name.
+                Err(error) if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::IsADirectory) => {
+                    fs::remove_file(&unfinished)
+                }
+                renamed => renamed,
+            }
         }
         Copied::Gone if path.symlink_metadata().is_ok_and(|entry| entry.is_dir()) => fs::remove_dir_all(path),
         Copied::Gone => unless_absent(fs::remove_file(path)),

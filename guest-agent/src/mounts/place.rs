@@ -64,7 +64,8 @@ pub fn mount_all(
                 stage.settle()?;
             }
             match source {
-                Source::Share(_) | Source::Copy { .. } => Ok(bind(&staged, target, *read_only)?),
+                Source::Share(_) => Ok(bind(&staged, target, *read_only)?),
+                Source::Copy { .. } => Ok(bind(&staged, target, false)?),
                 Source::Volume(position) => {
                     let owner = if was_there { None } else { user() };
                     volumes.mount(*position, target, *read_only, owner)
@@ -74,6 +75,10 @@ pub fn mount_all(
         };
         mount_one().with_context(|| format!("mounting {target}"))?;
     }
+    // Only now, since a copy is still empty, and what is mounted inside it has had to make its own place.
+    for copy in mounts.iter().filter(|mount| mount.read_only && matches!(mount.source, Source::Copy { .. })) {
+        make_read_only(&copy.target).with_context(|| format!("making {} read-only", copy.target))?;
+    }
     copies.unstage().context("hiding the copies")?;
     stage.map(Stage::finish).transpose()
 }
@@ -81,10 +86,12 @@ pub fn mount_all(
 fn bind(source: &str, target: &str, read_only: bool) -> nix::Result<()> {
     let nothing = None::<&str>;
     mount(Some(source), target, nothing, MsFlags::MS_BIND, nothing)?;
-    if read_only {
-        mount(nothing, target, nothing, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY | PLAIN, nothing)?;
-    }
-    Ok(())
+    if read_only { make_read_only(target) } else { Ok(()) }
+}
+
+fn make_read_only(target: &str) -> nix::Result<()> {
+    let nothing = None::<&str>;
+    mount(nothing, target, nothing, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY | PLAIN, nothing)
 }
 
 /// As in Docker, it allows no programs, setuid or devices unless its options do.

@@ -10,6 +10,8 @@ use super::effect::Effect;
 
 const MAX_CLIENT: usize = 2048;
 const MAX_EGRESS: usize = 1024;
+/// When forwarded connections have taken every place, other clients get one more for each this many.
+const PLACES_PER_SPARE: usize = 32;
 /// Channels inside SSH connections that are recorded.
 const MAX_INNER: usize = 4096;
 const DESCRIPTORS_PER_CHANNEL: u64 = 3;
@@ -85,6 +87,7 @@ pub struct Channels {
     open: BTreeMap<ChannelId, Entry>,
     /// A channel counts against its limit until it is released, because it has its descriptors until then.
     client_places: HashSet<ChannelId>,
+    forward_places: HashSet<ChannelId>,
     egress_places: HashSet<ChannelId>,
     /// By the SSH connection, and the agent's number within it.
     inner: BTreeMap<(ChannelId, u32), ChannelId>,
@@ -99,6 +102,7 @@ impl Channels {
             limits,
             open: BTreeMap::new(),
             client_places: HashSet::new(),
+            forward_places: HashSet::new(),
             egress_places: HashSet::new(),
             inner: BTreeMap::new(),
             count: 0,
@@ -126,14 +130,17 @@ impl Channels {
 
     /// Past the limit, the new channel is recorded as closed, and the rest go on.
     pub fn open(&mut self, new: NewChannel, now: SystemTime) -> Result<ChannelId, Refusal> {
-        let is_egress = new.kind == ChannelKind::Egress;
+        let kind = new.kind;
         let id = self.insert(new, now);
-        let (places, limit) = if is_egress {
-            (&mut self.egress_places, self.limits.egress)
-        } else {
-            (&mut self.client_places, self.limits.client)
+        let limit = if kind == ChannelKind::Egress { self.limits.egress } else { self.limits.client };
+        let has_shared_room = self.client_places.len() + self.forward_places.len() < limit;
+        let (has_room, places) = match kind {
+            ChannelKind::Egress => (self.egress_places.len() < limit, &mut self.egress_places),
+            ChannelKind::Forward => (has_shared_room, &mut self.forward_places),
+            // Whoever can reach a port must not be able to keep an exec out, such as a pod's probe.
+            _ => (has_shared_room || self.client_places.len() < limit / PLACES_PER_SPARE, &mut self.client_places),
         };
-        if places.len() < limit {
+        if has_room {
             places.insert(id);
             return Ok(id);
         }
@@ -216,6 +223,7 @@ impl Channels {
 
     pub fn release(&mut self, id: ChannelId) {
         self.client_places.remove(&id);
+        self.forward_places.remove(&id);
         self.egress_places.remove(&id);
     }
 
@@ -263,6 +271,13 @@ mod tests {
         assert!(channels.open(NewChannel::of(ChannelKind::Egress), NOW).is_err());
         channels.release(first);
         assert!(channels.open(NewChannel::of(ChannelKind::Egress), NOW).is_ok());
+    }
+
+    #[test]
+    fn forwarded_connections_cannot_keep_an_exec_out() {
+        let mut channels = Channels::new(1, ChannelLimits { client: 64, egress: 1 });
+        let mut opened = |kind| (0..100).filter(|_| channels.open(NewChannel::of(kind), NOW).is_ok()).count();
+        assert_eq!((opened(ChannelKind::Forward), opened(ChannelKind::Exec)), (64, 2));
     }
 
     #[test]

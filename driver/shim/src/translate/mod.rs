@@ -9,5 +9,5 @@ mod resources;
 mod seccomp;
 
 pub use namespaces::Shared;
-pub use options::{IDENTITY_LABEL, exec, options, process};
+pub use options::{BUNDLE_LABEL, IDENTITY_LABEL, exec, options, process};
 pub use resources::{check_update, resources};

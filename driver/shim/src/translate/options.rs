@@ -14,6 +14,8 @@ use crate::bundle::Bundle;
 
 /// It has containerd's namespace and the container's id.
 pub const IDENTITY_LABEL: &str = "containerd.id";
+/// It has the folder of the container's bundle.
+pub const BUNDLE_LABEL: &str = "containerd.bundle";
 /// The CRI's annotations, and the labels that they become.
 const LABELS: [(&str, &str); 4] = [
     ("io.kubernetes.cri.sandbox-namespace", "k8s.namespace"),
@@ -32,6 +34,8 @@ pub fn options(defaults: Options, bundle: &Bundle, shared: Shared, cgroups: Vec<
     let spec = &bundle.spec;
     let main = spec.process().as_ref().context("the container has no process")?;
     let ProcessSpec { env, workdir, user, .. } = process(main)?;
+    // As the kubelet has it on a node. Programs reserve more than a guest's whole memory, and use little of that.
+    let overcommit = ("vm/overcommit_memory".into(), "1".into());
     let mut options = Options {
         name: Some(bundle.sandbox_name()?),
         labels: labels(bundle),
@@ -44,7 +48,7 @@ pub fn options(defaults: Options, bundle: &Bundle, shared: Shared, cgroups: Vec<
         read_only: spec.root().as_ref().and_then(|root| root.readonly()).unwrap_or(false),
         network: if shared.network_namespace.is_some() { everywhere()? } else { Network::none() },
         proxy: None,
-        fixtures: Fixtures { sysctls: shared.sysctls, ..Fixtures::default() },
+        fixtures: Fixtures { sysctls: [overcommit].into_iter().chain(shared.sysctls).collect(), ..Fixtures::default() },
         init: Some(false),
         keep_output: Some(KEPT_OUTPUT),
         ..defaults
@@ -79,7 +83,8 @@ fn everywhere() -> Result<Network> {
 
 fn labels(bundle: &Bundle) -> BTreeMap<String, String> {
     let known = LABELS.iter().filter_map(|(key, label)| Some(((*label).into(), bundle.annotation(key)?.into())));
-    known.chain([(IDENTITY_LABEL.into(), bundle.identity())]).collect()
+    let own = [(IDENTITY_LABEL.into(), bundle.identity()), (BUNDLE_LABEL.into(), bundle.folder.display().to_string())];
+    known.chain(own).collect()
 }
 
 fn limit(limit: &PosixRlimit) -> Result<Limit> {

@@ -18,6 +18,9 @@ use super::refusal::refuse;
 /// A system call's ways to match. With none, it always does.
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
+/// Those of x86-64's system calls lie below this.
+const NUMBERS: i64 = 512;
+
 pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
     let default = action(profile.default_action(), profile.default_errno_ret())?;
     let mut named = Rules::new();
@@ -36,6 +39,13 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
                 add(rules, call, rule.clone());
             }
         }
+    }
+    if !matches!(default, SeccompAction::Allow | SeccompAction::Log) {
+        // As in runc, a call that is newer than the profile seems to be missing, so that a program uses an older one.
+        let newest = named.keys().max().copied().unwrap_or_default();
+        let newer: Rules = (newest + 1..NUMBERS).map(|call| (call, Vec::new())).collect();
+        named.extend(newer.clone());
+        strict.push((SeccompAction::Errno(libc::ENOSYS as u32), newer));
     }
     let mut filters = Vec::new();
     for (action, rules) in strict {
