@@ -161,6 +161,7 @@ fn a_pods_containers_share_its_network_and_get_current_copies() {
     );
     node.run(&format!("-d --null-io {IN_POD} {mount}"), "client", "sleep 1000").run().ok();
     assert_eq!(node.home.ok("ps -q").lines().count(), 2);
+    assert_eq!(node.home.json("stats default-client")["from_template"], engine() == "kvm");
     node.home.run("snapshot --disk-only default-server saved").refused(&["pod"]);
 
     let fetch = |url: &str| node.in_pod(&format!("curl -sS {url}"));

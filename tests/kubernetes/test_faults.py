@@ -11,7 +11,8 @@ def restart(program, while_down=":"):
         "node1",
         f"""pid=$(cat /run/{program}.pid); supervisor=$(ps -o ppid= $pid); kill -STOP $supervisor; kill $pid
         until ps -o stat= $pid | grep -q Z; do sleep .1; done; {while_down}; kill -CONT $supervisor
-        while [ "$(cat /run/{program}.pid)" = $pid ]; do sleep .1; done; until ctr version >/dev/null 2>&1; do :; done""",
+        while [ "$(cat /run/{program}.pid)" = $pid ]; do sleep .1; done
+        until ctr version >/dev/null 2>&1; do :; done""",
     )
 
 

@@ -4,7 +4,8 @@ from kube import IDLE, attempt, container, eventually
 
 # It tells each client its address.
 SERVER = r"""mkdir -p /tmp/cgi-bin; echo page >/tmp/index.html
-printf '#!/bin/sh\necho; echo $REMOTE_ADDR' >/tmp/cgi-bin/peer; chmod +x /tmp/cgi-bin/peer; httpd -p 0.0.0.0:80 -h /tmp"""
+printf '#!/bin/sh\necho; echo $REMOTE_ADDR' >/tmp/cgi-bin/peer; chmod +x /tmp/cgi-bin/peer
+httpd -p 0.0.0.0:80 -h /tmp"""
 
 
 def fetch(namespace, pod, url, *options):

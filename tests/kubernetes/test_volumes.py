@@ -43,7 +43,7 @@ def test_shares_have_true_owners(like_runc):
         folder = f"/var/lib/{namespace.name}"
         on_node(
             "node1",
-            f"mkdir -p {folder}/path {folder}/claim; chmod 777 {folder}/*; install -o 5 -g 6 /dev/null {folder}/path/old",
+            f"mkdir {folder}; cd {folder}; mkdir -m 777 path claim; install -o 5 -g 6 /dev/null path/old",
         )
         size = {"accessModes": ["ReadWriteOnce"], "storageClassName": namespace.name}
         volume = {**size, "capacity": {"storage": "1Gi"}, "hostPath": {"path": f"{folder}/claim"}}
