@@ -39,9 +39,7 @@ def measure(runtime: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    if "berth" not in kube.run("helm", "list", "--short").split():
-        kube.kubectl("label", "--overwrite", "node", NODE, "berth/runtime=true")
-        kube.install()
+    kube.install()
     berth, runc = measure("berth"), measure("runc")
     print(f"| On {kube.ENGINE} | berth | runc | Ratio |\n|---|---|---|---|")
     for row, ours, theirs in zip(["Creation to Ready, s", "Memory for each pod, MiB"], berth, runc, strict=True):

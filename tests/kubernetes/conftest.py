@@ -4,15 +4,13 @@ import os
 import uuid
 
 import pytest
-from kube import NODES, Namespace, install, kubectl, run
+from kube import Namespace, install
 
 
 @pytest.fixture(scope="session", autouse=True)
 def chart():
     assert "CLUSTER" in os.environ, "run these with scripts/cluster"
-    kubectl("label", "--overwrite", "node", *NODES, "berth/runtime=true")
-    if "berth" not in run("helm", "list", "--short").split():
-        install()
+    install()
 
 
 @pytest.fixture

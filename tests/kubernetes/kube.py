@@ -48,7 +48,8 @@ def install():
     }
     if ENGINE == "emulated":
         values["overhead"] = {"memory": "384Mi", "cpu": "10m"}
-    run("helm", "install", "berth", CHART, "--values", "-", input=json.dumps(values))
+    kubectl("label", "--overwrite", "node", *NODES, "berth/runtime=true")
+    run("helm", "upgrade", "--install", "berth", CHART, "--values", "-", input=json.dumps(values))
     kubectl("rollout", "status", "daemonset/berth-installer", f"--timeout={PATIENCE}s")
 
 

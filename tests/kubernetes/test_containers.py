@@ -100,7 +100,7 @@ def test_the_security_context_is_honoured(like_runc):
         return namespace.logs("strict"), namespace.logs("usual")
 
     confined, usual = like_runc(scenario)
-    for line in "1 strict", "uid=1234 gid=99 groups=5,6,99", "NoNewPrivs:\t1", "Seccomp:\t2", "2000\t3000":
+    for line in "1 strict", "uid=1234 gid=99 groups=5(tty),6,99", "NoNewPrivs:\t1", "Seccomp:\t2", "2000\t3000":
         assert line in confined
     assert "/file: Read-only file system" in confined
     assert "/dev/disk: Operation not permitted" in usual

@@ -48,7 +48,8 @@ def test_a_killed_vmm_keeper_or_shim_is_a_failed_container_that_restarts(berth):
         pid = sandbox.get(part) or on_node("node1", "pgrep -f '^/opt/berth/bin/containerd-shim-berth-v2 -namespace'")
         on_node("node1", f"kill -9 {pid}")
         eventually(lambda restarts=restarts: berth.main_status("victim")["restartCount"] == restarts)
-        assert outcome(berth.main_status("victim"))[0] == 137
+        # containerd has its own status for a task whose shim it has lost, unless it has cleaned up by then.
+        assert outcome(berth.main_status("victim"))[0] in ((137, 255) if part == "shim" else (137,))
     berth.ready("victim")
     eventually(lambda: on_node("node1", "berth ps -aq").split() == [berth.sandbox("victim")])
 
