@@ -55,6 +55,13 @@ impl Cgroup {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
+    /// In its cgroup namespace a process sees only this cgroup, and runtimes size themselves by what they find there.
+    pub fn show_limits(&self) -> io::Result<()> {
+        self.single_use.store(true, Ordering::Relaxed);
+        let copy = |file| fs::write(format!("{}/{file}", self.path), fs::read(format!("{WORK}/{file}"))?);
+        copy("memory.max").and_then(|()| copy("cpu.max"))
+    }
+
     pub fn kill(&self) {
         self.single_use.store(true, Ordering::Relaxed);
         kill_tree(&self.path);

@@ -297,6 +297,9 @@ impl Children {
             confinement,
         };
         let cgroup = if role == Role::Exporter { self.cgroups.take_outside() } else { self.cgroups.take() }?;
+        if role == Role::Main && program.confinement.is_some() {
+            cgroup.show_limits()?;
+        }
         let starting = match spawn::start(program, cgroup.folder.as_fd()) {
             Ok(starting) => starting,
             Err(error) => {

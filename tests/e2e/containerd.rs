@@ -132,8 +132,9 @@ fn a_container_has_its_streams_status_privileges_and_mounts() {
     let file = node.home.path("share/file").metadata().unwrap();
     assert_eq!((file.uid(), file.gid()), (12, 34));
 
-    let hog = node.run("--rm --memory-limit 67108864", "hog", "exec dd if=/dev/zero of=/dev/null bs=1G count=1").run();
-    assert_eq!(hog.code, 137, "{}", hog.err);
+    let script = "cat /sys/fs/cgroup/memory.max; exec dd if=/dev/zero of=/dev/null bs=1G count=1";
+    let hog = node.run("--rm --memory-limit 67108864", "hog", script).run();
+    assert_eq!((hog.code, hog.out().as_str()), (137, "67108864\n"), "{}", hog.err);
     for (options, name) in [("--net-host", "hostNetwork"), ("--device /dev/null", "device /dev/null")] {
         let refused = node.run(&format!("--rm {options}"), "refused", "true").run();
         assert!(refused.err.contains(name), "{}", refused.err);

@@ -129,7 +129,8 @@ def test_limits_shape_the_vm_and_statistics_show_the_guests_use(berth):
     busy["readinessProbe"] = {"exec": {"command": ["test", "-e", "/done"]}, "timeoutSeconds": 30, "periodSeconds": 2}
     berth.pod("busy", busy, nodeName="node1", volumes=[{"name": "shm", "emptyDir": {"medium": "Memory"}}])
     berth.ready("busy")
-    assert berth.shell("busy", "nproc") == "2\n"
+    shown = berth.shell("busy", "nproc; cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/cpu.max").split()
+    assert shown == ["2", str(1 << 30), "150000", "100000"]
     sandbox = json.loads(on_node("node1", f"berth inspect --json {berth.sandbox('busy')}"))
     assert sandbox["labels"]["k8s.pod"] == "busy"
     uid = berth.pods()[0]["metadata"]["uid"]

@@ -2,7 +2,8 @@
 
 import json
 
-from kube import IDLE, NODES, container, eventually, install, kubectl, on_node, outcome, run
+import pytest
+from kube import CHART, IDLE, NODES, attempt, container, eventually, install, kubectl, on_node, outcome, run
 
 
 def restart(program, while_down=":"):
@@ -85,9 +86,30 @@ def test_an_images_disk_is_made_once_and_goes_with_the_image(berth):
     eventually(lambda: disks() == before)
 
 
-def test_nothing_is_left_of_the_pods_and_then_of_the_chart():
+def installers_say(words):
+    return words in attempt("kubectl", "logs", "--selector=app.kubernetes.io/name=berth-installer").stdout
+
+
+def test_an_upgrade_that_cannot_boot_a_guest_leaves_the_node_working(berth):
+    for node in NODES:
+        berth.pod(node, container(IDLE), nodeName=node)
+    for node in NODES:
+        berth.ready(node)
+    run("helm", "upgrade", "berth", CHART, "--reuse-values", "--set=settings.memory=1M")
+    eventually(lambda: installers_say("too little memory"))
+    for node in NODES:
+        berth.pod(f"{node}-later", container("true"), nodeName=node)
+        assert berth.ended(f"{node}-later")[0] == 0
+    install()
+
+
+@pytest.mark.parametrize("wrong", [None, "settings.memroy=1G", "containerd.config=/etc/containerd/other.toml"])
+def test_nothing_is_left_of_the_pods_and_then_of_the_chart(wrong):
     for node in NODES:
         eventually(lambda node=node: not leftovers(node), 120)
+    if wrong:
+        run("helm", "upgrade", "berth", CHART, "--reuse-values", f"--set={wrong}")
+        eventually(lambda: installers_say("The installer tries again"))
     run("helm", "uninstall", "berth")
     eventually(lambda: not kubectl("get", "pods,runtimeclasses", "--output=name"))
     for node in NODES:

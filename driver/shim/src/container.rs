@@ -119,7 +119,11 @@ impl Container {
     }
 
     async fn spawn(&self, process: &Process) -> Result<berth_client::Process> {
-        Ok(self.sandbox()?.spawn(Exec { id: None, spec: process.spec(), on_disconnect: OnDisconnect::Kill }).await?)
+        let exec = Exec { id: None, spec: process.spec(), on_disconnect: OnDisconnect::Kill };
+        match self.sandbox()?.spawn(exec).await {
+            Err(error) if has_ended(&error) => Err(Failure::WrongState("the container has ended").into()),
+            spawned => Ok(spawned?),
+        }
     }
 
     async fn follow(

@@ -44,7 +44,8 @@ pub fn shape(options: &mut Options, bundle: &Bundle) -> Result<Option<u64>> {
         options.set_cpus(cpus.clamp(LEAST_CPUS, most as f64).try_into()?);
     }
     let limit = memory_limit(resources);
-    options.memory = limit.map_or(options.memory, guest_memory);
+    // A limit may be above all that the node has.
+    options.memory = limit.map_or(options.memory, guest_memory).min(nix::sys::sysinfo::sysinfo()?.ram_total());
     Ok(limit)
 }
 
