@@ -46,8 +46,8 @@ def install():
         "settings": {"engine": ENGINE},
         "containerd": {"restart": "kill $(cat /run/containerd.pid)"},
     }
-    if ENGINE == "emulated":
-        values["overhead"] = {"memory": "384Mi", "cpu": "10m"}
+    # The lab has one CPU, which ten pods of the usual overhead fill.
+    values["overhead"] = {"cpu": "10m"} if ENGINE == "kvm" else {"cpu": "10m", "memory": "384Mi"}
     kubectl("label", "--overwrite", "node", *NODES, "berth/runtime=true")
     run("helm", "upgrade", "--install", "berth", CHART, "--values", "-", input=json.dumps(values))
     kubectl("rollout", "status", "daemonset/berth-installer", f"--timeout={PATIENCE}s")
