@@ -2,10 +2,12 @@
 //!
 //! The agent writes one from a sandbox's files, and the host from an image's disk. Paths have no leading slash.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 
 use tar::{EntryType, Header};
 
@@ -26,6 +28,27 @@ pub struct Attributes {
     pub mtime: i64,
     pub mtime_nanos: u32,
     pub xattrs: Vec<Xattr>,
+}
+
+impl Attributes {
+    /// `found` is the metadata of `path`. No link is followed.
+    pub fn read(path: &Path, found: &Metadata) -> io::Result<Self> {
+        let mut xattrs = Vec::new();
+        for name in xattr::list(path)? {
+            if let Some(value) = xattr::get(path, &name)? {
+                xattrs.push((name.into_vec(), value));
+            }
+        }
+        xattrs.sort();
+        Ok(Self {
+            mode: found.mode() & 0o7777,
+            uid: found.uid(),
+            gid: found.gid(),
+            mtime: found.mtime(),
+            mtime_nanos: found.mtime_nsec() as u32,
+            xattrs,
+        })
+    }
 }
 
 /// Anything but a regular file.

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use berth_runtime::layer::Attributes;
 
-use super::views::{Views, attributes, look};
+use super::views::{Views, look};
 
 /// Overlay keeps the number of a file's layer in the bits above these.
 const INODE_BITS: u64 = (1 << 48) - 1;
@@ -164,7 +164,11 @@ impl<'a> Finder<'a> {
     fn folder_differs(&self, folder: &Path) -> io::Result<bool> {
         let of = |view: &Path| {
             let path = view.join(folder);
-            io::Result::Ok(Attributes { mtime: 0, mtime_nanos: 0, ..attributes(&path, &path.symlink_metadata()?)? })
+            io::Result::Ok(Attributes {
+                mtime: 0,
+                mtime_nanos: 0,
+                ..Attributes::read(&path, &path.symlink_metadata()?)?
+            })
         };
         Ok(of(&self.views.image)? != of(&self.views.merged)?)
     }
@@ -185,7 +189,7 @@ impl<'a> Finder<'a> {
             return Ok(*same);
         }
         let (old, new) = (self.views.image.join(path), self.views.merged.join(path));
-        let same = attributes(&old, before)? == attributes(&new, now)? && have_same_contents(&old, &new)?;
+        let same = Attributes::read(&old, before)? == Attributes::read(&new, now)? && have_same_contents(&old, &new)?;
         self.compared.insert(now.ino(), same);
         Ok(same)
     }

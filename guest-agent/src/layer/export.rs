@@ -16,7 +16,7 @@ use nix::sys::stat::{major, minor};
 use nix::unistd::{Whence, lseek};
 
 use super::changes::{self, Change, Finder};
-use super::views::{Views, attributes};
+use super::views::Views;
 
 /// The map of a file with more has no room in a layer, so that is written with its zeros.
 const MAX_RUNS: usize = 400_000;
@@ -71,7 +71,7 @@ impl<'a, W: Write> Exporter<'a, W> {
         let name = path.as_os_str().as_bytes();
         let source = self.views.merged.join(path);
         let found = source.symlink_metadata()?;
-        let attributes = attributes(&source, &found)?;
+        let attributes = Attributes::read(&source, &found)?;
         if has_several_names(&found) {
             match self.first_names.entry(found.ino()) {
                 Entry::Occupied(first) => return Ok(self.layer.add(name, &attributes, Kind::HardLink(first.get()))?),

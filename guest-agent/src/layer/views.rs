@@ -3,11 +3,8 @@
 use std::fs::Metadata;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use berth_runtime::layer::Attributes;
 use nix::errno::Errno;
 
 use crate::files::path_of;
@@ -47,22 +44,4 @@ pub fn look(path: &Path) -> io::Result<Option<Metadata>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         found => found.map(Some),
     }
-}
-
-pub fn attributes(path: &Path, found: &Metadata) -> io::Result<Attributes> {
-    let mut xattrs = Vec::new();
-    for name in xattr::list(path)? {
-        if let Some(value) = xattr::get(path, &name)? {
-            xattrs.push((name.into_vec(), value));
-        }
-    }
-    xattrs.sort();
-    Ok(Attributes {
-        mode: found.mode() & 0o7777,
-        uid: found.uid(),
-        gid: found.gid(),
-        mtime: found.mtime(),
-        mtime_nanos: found.mtime_nsec() as u32,
-        xattrs,
-    })
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -88,18 +88,8 @@ impl<W: Write> Packer<W> {
 }
 
 fn attributes(path: &Path, found: &Metadata) -> io::Result<Attributes> {
-    let mut xattrs = Vec::new();
+    let mut attributes = Attributes::read(path, found)?;
     // The label is the host's.
-    for name in xattr::list(path)?.filter(|name| name != "security.selinux") {
-        let value = xattr::get(path, &name)?;
-        xattrs.extend(value.map(|value| (name.into_vec(), value)));
-    }
-    Ok(Attributes {
-        mode: found.mode() & 0o7777,
-        uid: found.uid(),
-        gid: found.gid(),
-        mtime: found.mtime(),
-        mtime_nanos: found.mtime_nsec() as u32,
-        xattrs,
-    })
+    attributes.xattrs.retain(|(name, _)| name != b"security.selinux");
+    Ok(attributes)
 }
