@@ -69,6 +69,7 @@ fn volumes_are_made_with_a_size_and_bad_mounts_are_refused() {
         ("-v /data", "NAME:/data"),
         ("-v small:/a -v small:/b", "twice"),
         ("-v small:/a --tmpfs /a/", "two mounts"),
+        ("--tmpfs /sys", "for itself"),
         ("-v a:/a -v b:/b -v c:/c -v d:/d -v e:/e", "at most 4"),
         ("-v ./missing:/a", "cannot share"),
         ("--mount type=volume,dst=/a", "src="),

@@ -65,7 +65,8 @@ fn check_target(kind: &str, guest: &str) -> Result {
     if kind != "share" && !target.is_absolute() {
         return Err(Error::invalid(format!("the {kind}'s path {guest:?} is not absolute; begin it with /")));
     }
-    if target == Path::new("/") || target == Path::new("/proc") || (kind != "share" && target == Path::new("/dev")) {
+    let is_at = |paths: [&str; 2]| paths.iter().any(|path| target == Path::new(path));
+    if is_at(["/", "/proc"]) || (kind != "share" && is_at(["/dev", "/sys"])) {
         return Err(Error::invalid(format!("the guest needs {guest:?} for itself; put the {kind} elsewhere")));
     }
     Ok(())
