@@ -109,6 +109,14 @@ async fn note(notes: &Notes, hosted: &Hosted, id: &str, config: &Config) -> Answ
     Ok(notes.write(id, text.as_bytes())?)
 }
 
+/// A note is not synced, so a host's crash can damage it.
+fn noted(notes: &Notes, id: &ProcessId) -> Answer<Option<Config>> {
+    let Some(note) = notes.read(&id.to_string())? else { return Ok(None) };
+    let warn =
+        |error: &serde_json::Error| warn!(%error, %id, "a process is listed without its variables and its folder");
+    Ok(serde_json::from_slice(&note).inspect_err(warn).ok())
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Start {
@@ -183,7 +191,7 @@ pub async fn list(front: &Front, hosted: &Hosted) -> Answer<Value> {
     let notes = notes(front, hosted);
     let mut listed = Vec::new();
     for process in all(hosted).await?.filter(|process| process.state == ProcessState::Running) {
-        let noted = notes.read(&process.id.to_string())?.and_then(|note| serde_json::from_slice(&note).ok());
+        let noted = noted(&notes, &process.id)?;
         let mut argv = process.command.into_iter();
         let plain = || Config { cmd: argv.next().unwrap_or_default(), args: argv.collect(), ..Config::default() };
         // One that is still starting has no number.
