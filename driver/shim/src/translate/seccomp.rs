@@ -12,6 +12,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
 };
 use syscalls::x86_64::Sysno;
+use tracing::warn;
 
 use super::refusal::refuse;
 
@@ -23,6 +24,7 @@ const NUMBERS: i64 = 512;
 
 pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
     let default = action(profile.default_action(), profile.default_errno_ret())?;
+    let is_lenient = matches!(default, SeccompAction::Allow | SeccompAction::Log);
     let mut named = Rules::new();
     let mut strict: Vec<(SeccompAction, Rules)> = Vec::new();
     for entry in profile.syscalls().iter().flatten() {
@@ -32,18 +34,26 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
         if action != SeccompAction::Allow && strict.last().is_none_or(|(last, _)| *last != action) {
             strict.push((action.clone(), Rules::new()));
         }
-        // A profile names the calls of other architectures too.
-        for call in entry.names().iter().filter_map(|name| name.parse::<Sysno>().ok()) {
+        for name in entry.names() {
+            // A profile names the calls of other architectures too, so as in runc an unknown one is no error.
+            let Ok(call) = name.parse::<Sysno>() else {
+                if is_lenient && action != SeccompAction::Allow {
+                    warn!(name, "the seccomp profile forbids a system call that x86-64 lacks; check its spelling");
+                }
+                continue;
+            };
             add(&mut named, call, rule.clone());
             if let Some((_, rules)) = strict.last_mut().filter(|_| action != SeccompAction::Allow) {
                 add(rules, call, rule.clone());
             }
         }
     }
-    if !matches!(default, SeccompAction::Allow | SeccompAction::Log) {
+    if !is_lenient {
         // As in runc, a call that is newer than the profile seems to be missing, so that a program uses an older one.
         let newest = named.keys().max().copied().unwrap_or_default();
-        let newer: Rules = (newest + 1..NUMBERS).map(|call| (call, Vec::new())).collect();
+        // One of them must still install the last filter.
+        let newer = (newest + 1..NUMBERS).filter(|call| *call != libc::SYS_seccomp);
+        let newer: Rules = newer.map(|call| (call, Vec::new())).collect();
         named.extend(newer.clone());
         strict.push((SeccompAction::Errno(libc::ENOSYS as u32), newer));
     }
@@ -102,4 +112,35 @@ fn condition(argument: &LinuxSeccompArg) -> Result<SeccompCondition> {
         Operator::ScmpCmpMaskedEq => (SeccompCmpOp::MaskedEq(argument.value()), argument.value_two().unwrap_or(0)),
     };
     Ok(SeccompCondition::new(argument.index().try_into()?, SeccompCmpArgLen::Qword, operator, value)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_call_that_is_newer_than_the_profile_seems_to_be_missing() {
+        let for_a_thread = "exit futex madvise mmap mprotect munmap rt_sigprocmask sigaltstack write brk openat";
+        let allowed = json!({"names": for_a_thread.split(' ').collect::<Vec<_>>(), "action": "SCMP_ACT_ALLOW"});
+        let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [allowed]});
+        let filters = compile(&serde_json::from_value(profile).unwrap()).unwrap();
+        let unpack = |word: &u64| seccompiler::sock_filter {
+            code: *word as u16,
+            jt: (word >> 16) as u8,
+            jf: (word >> 24) as u8,
+            k: (word >> 32) as u32,
+        };
+        let confined = move || {
+            for filter in filters {
+                seccompiler::apply_filter(&filter.iter().map(unpack).collect::<Vec<_>>()).unwrap();
+            }
+            // SAFETY: neither call takes a pointer, and the second has an empty range.
+            [libc::SYS_getppid, libc::SYS_close_range]
+                .map(|call| Errno::result(unsafe { libc::syscall(call, 1, 0, 0) }))
+        };
+        assert_eq!(std::thread::spawn(confined).join().unwrap(), [Err(Errno::EPERM), Err(Errno::ENOSYS)]);
+    }
 }
