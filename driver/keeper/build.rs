@@ -39,14 +39,17 @@ fn build_agent(out: &Path) -> Result<PathBuf, Box<dyn std::error::Error>> {
     for name in env::vars_os().flat_map(|(name, _)| name.into_string()).filter(ours) {
         cargo.env_remove(name);
     }
+    // Every boot copies it twice, and each page that it uses after a restore is a fault on the host.
+    cargo.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "s");
+    if env::var_os("CARGO_PROFILE_RELEASE_LTO").is_none() {
+        cargo.env("CARGO_PROFILE_RELEASE_LTO", "fat").env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
+    }
     let status = cargo
         .args(["build", "--locked", "--package", "berth-agent", "--target", TARGET])
         .args((profile == "release").then_some("--release"))
         .arg("--target-dir")
         .arg(&folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
-        // Every boot copies it twice, and each page that it uses after a restore is a fault on the host.
-        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "s")
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
