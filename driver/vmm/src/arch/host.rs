@@ -10,6 +10,8 @@ pub const ELF_MACHINE: u16 = libc::EM_X86_64;
 pub const KERNEL_ENTRIES: Range<u64> = 1 << 20..1 << 30;
 
 pub const SECCOMP_ARCH: TargetArch = TargetArch::x86_64;
+/// The same, as a filter reads it.
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
 /// System calls that the C library makes here, and that newer architectures lack.
 pub const OLD_SYSTEM_CALLS: &[libc::c_long] = &[libc::SYS_epoll_wait, libc::SYS_poll];
 

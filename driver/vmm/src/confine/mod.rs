@@ -3,40 +3,16 @@
 //! Landlock takes the file system away, and a seccomp allow-list all system calls but a few. Both set
 //! `no_new_privs`, and threads made later inherit both.
 
-use std::collections::BTreeMap;
+mod calls;
 
 use berth_files::Share;
 use landlock::{
     ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
 };
-use libc::*;
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use libc::{PR_GET_SECCOMP, SYS_landlock_create_ruleset, c_long, prctl, syscall};
 use tracing::{debug, warn};
 
-use crate::arch::host::{OLD_SYSTEM_CALLS, SECCOMP_ARCH};
 use crate::error::{During, Error};
-
-/// Threads, memory, and I/O on descriptors that the process has.
-#[rustfmt::skip]
-const COMMON: &[c_long] = &[
-    SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev, SYS_recvmsg,
-    SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_shutdown, SYS_close, SYS_fcntl, SYS_fstat, SYS_lseek, SYS_fsync,
-    SYS_fstatfs, SYS_fdatasync, SYS_fallocate, SYS_ftruncate, SYS_accept4, SYS_epoll_create1, SYS_epoll_ctl,
-    SYS_epoll_pwait, SYS_ppoll, SYS_eventfd2, SYS_pipe2, SYS_futex, SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
-    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_rseq, SYS_set_robust_list,
-    SYS_sched_yield, SYS_sched_getaffinity, SYS_getpid, SYS_gettid, SYS_getrandom, SYS_clock_gettime,
-    SYS_preadv2, SYS_restart_syscall, SYS_exit, SYS_exit_group,
-];
-
-#[rustfmt::skip]
-const FILES: &[c_long] = &[
-    SYS_openat, SYS_statx, SYS_getdents64, SYS_readlinkat, SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat,
-    SYS_unlinkat, SYS_renameat2, SYS_fchmod, SYS_fchmodat, SYS_fchownat, SYS_utimensat, SYS_truncate, SYS_pwritev2,
-    SYS_copy_file_range, SYS_flock, SYS_syncfs, SYS_getxattr, SYS_fgetxattr, SYS_lgetxattr, SYS_listxattr,
-    SYS_setxattr, SYS_removexattr, SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_sendfile,
-];
 
 #[derive(Debug, Clone, Copy)]
 pub enum Profile<'a> {
@@ -80,7 +56,7 @@ pub fn apply(profile: Profile<'_>) -> Result<(), Error> {
         }
         status => debug!(?profile, ?status, "applied Landlock"),
     }
-    let program = filter(profile).during("build the seccomp filter")?;
+    let program = calls::filter(profile).during("build the seccomp filter")?;
     seccompiler::apply_filter(&program).during("apply the seccomp filter")
 }
 
@@ -102,31 +78,4 @@ fn restrict_files(profile: Profile<'_>) -> Result<RulesetStatus, Box<dyn std::er
         }
     }
     Ok(rules.restrict_self()?.ruleset)
-}
-
-fn filter(profile: Profile<'_>) -> Result<BpfProgram, seccompiler::BackendError> {
-    let masked = |argument, mask: c_int, value: c_int| {
-        let (mask, value) = (u64::from(mask as u32), u64::from(value as u32));
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::MaskedEq(mask),
-            value,
-        )?])
-    };
-    let mut rules: BTreeMap<_, _> = COMMON.iter().chain(OLD_SYSTEM_CALLS).map(|call| (*call, Vec::new())).collect();
-    rules.insert(SYS_clone, vec![masked(0, CLONE_THREAD, CLONE_THREAD)?]);
-    rules.insert(SYS_mmap, vec![masked(2, PROT_EXEC, 0)?]);
-    rules.insert(SYS_mprotect, vec![masked(2, PROT_EXEC, 0)?]);
-    rules.insert(SYS_prctl, vec![masked(0, !0, PR_SET_NAME)?]);
-    rules.insert(SYS_tgkill, vec![masked(0, !0, std::process::id() as c_int)?]);
-    match profile {
-        Profile::Vmm => {
-            rules.insert(SYS_ioctl, vec![masked(1, 0xff00, (kvm_bindings::KVMIO << 8) as c_int)?]);
-        }
-        Profile::FileServer(_) => rules.extend(FILES.iter().map(|call| (*call, Vec::new()))),
-        Profile::Secrets => {}
-    }
-    // ENOSYS makes the C library fall back from `clone3`, whose flags no filter can read, to `clone`.
-    SeccompFilter::new(rules, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow, SECCOMP_ARCH)?.try_into()
 }
