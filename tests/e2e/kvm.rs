@@ -12,8 +12,10 @@ use crate::harness::*;
 #[test]
 fn many_cpus_and_memory_beyond_four_gib_work() {
     let home = Home::new();
-    let shown = home.ok("run --cold --cpus 32 -m 5G builtin sh -c 'nproc; grep -c ^100000000-.*RAM /proc/iomem'");
-    assert_eq!(shown, "32\n1\n");
+    let shown =
+        home.ok("run --cold --cpus 32 -m 5G builtin sh -c 'nproc; grep -c ^100000000-.*RAM /proc/iomem; dmesg'");
+    assert!(shown.starts_with("32\n1\n"), "{shown}");
+    assert!(!shown.contains("software IO TLB: mapped"), "it has set bounce buffers aside");
 }
 
 #[test]
@@ -146,6 +148,15 @@ fn the_kernel_has_its_mitigations_and_a_heap_at_a_random_address() {
     let heap = || home.berth("run --cold builtin sh -c").arg(script).run().ok();
     let first = heap();
     assert!(first.starts_with("0xffff") && first != heap(), "{first}");
+}
+
+#[test]
+fn the_kernels_code_is_at_a_random_address() {
+    let home = Home::new();
+    let code = || home.ok("run --cold -m 128M builtin grep -m 1 ' T _stext' /proc/kallsyms");
+    let first = code();
+    // There are some 500 places, so two boots may draw the same.
+    assert!(first.starts_with("ffffffff") && (0..4).any(|_| code() != first), "{first}");
 }
 
 #[test]

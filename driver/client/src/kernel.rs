@@ -1,12 +1,13 @@
 //! The guest kernel: where it is, and how `berth setup` builds it.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use berth_image::Digest;
 use berth_model::{Code, Error, Result, at};
+use berth_protocol::RELOCATIONS_MARK;
 use berth_store::files::{self, Wait};
 use berth_store::{AtomicWrite, Staging};
 
@@ -26,7 +27,7 @@ fn options() -> impl Iterator<Item = &'static str> {
 
 /// Where the kernel for this configuration is kept. Beside it are its `config` and a note of its `source`.
 pub fn cached(settings: &Settings) -> PathBuf {
-    let key = Digest::of(options().collect::<String>().as_bytes());
+    let key = Digest::of(options().chain([RELOCATIONS_MARK]).collect::<String>().as_bytes());
     settings.cache.join("kernel").join(&key.hex()[..16]).join("vmlinux")
 }
 
@@ -126,12 +127,19 @@ fn compile(tarball: &Path, work: &Path, progress: &impl Fn(&str)) -> Result<Stri
     let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, usize::from));
     run("make", &[&jobs, "KBUILD_BUILD_USER=berth", "KBUILD_BUILD_HOST=berth", "vmlinux"])?;
     run("strip", &["vmlinux"])?;
+    append_relocations(work).map_err(at(work))?;
     Ok(settled)
+}
+
+/// With them the vmm can give the kernel's code a random address.
+fn append_relocations(work: &Path) -> io::Result<()> {
+    let table = fs::read(work.join("arch/x86/boot/compressed/vmlinux.relocs"))?;
+    File::options().append(true).open(work.join("vmlinux"))?.write_all(&[RELOCATIONS_MARK.as_bytes(), &table].concat())
 }
 
 fn run(command: &mut Command, progress: impl Fn(&str)) -> Result {
     let name = command.get_program().display().to_string();
-    let (output, sink) = std::io::pipe()?;
+    let (output, sink) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink).env_remove("MAKEFLAGS");
     let mut child = command.spawn().map_err(|error| {
         Error::new(Code::MissingProgram, format!("cannot run {name}: {error}; building the kernel needs {TOOLS}"))

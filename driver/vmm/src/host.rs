@@ -86,17 +86,26 @@ pub fn kvm() -> Result<(), NoKvm> {
         .map_err(|errno| Signs::read().explain(errno))
 }
 
+fn elf_header(kernel: &File) -> Result<Elf64_Ehdr, Error> {
+    let mut header = Elf64_Ehdr::default();
+    kernel.read_exact_at(header.as_mut_slice(), 0).map_err(|_| Error::Kernel("it is too short".into()))?;
+    Ok(header)
+}
+
+/// Where its section headers end, which come last.
+pub(crate) fn end_of_elf(kernel: &File) -> Result<u64, Error> {
+    let header = elf_header(kernel)?;
+    Ok(header.e_shoff.saturating_add(u64::from(header.e_shnum) * u64::from(header.e_shentsize)))
+}
+
 /// Checks that `kernel` is a whole ELF file for this CPU, so that both engines refuse a bad one alike.
 pub fn check_kernel(kernel: &File) -> Result<(), Error> {
     let refuse = |why: &str| Error::Kernel(why.into());
-    let mut header = Elf64_Ehdr::default();
-    kernel.read_exact_at(header.as_mut_slice(), 0).map_err(|_| refuse("it is too short"))?;
+    let header = elf_header(kernel)?;
     if !header.e_ident.starts_with(b"\x7fELF") || header.e_machine != ELF_MACHINE {
         return Err(refuse("it is no x86-64 ELF file"));
     }
-    // The section headers come last.
-    let end = header.e_shoff.saturating_add(u64::from(header.e_shnum) * u64::from(header.e_shentsize));
-    if kernel.metadata().during("read the kernel")?.len() < end {
+    if kernel.metadata().during("read the kernel")?.len() < end_of_elf(kernel)? {
         return Err(refuse("it is truncated"));
     }
     if !KERNEL_ENTRIES.contains(&header.e_entry) {

@@ -79,3 +79,5 @@ pub const MAX_PENDING_QUERIES: usize = 64;
 
 /// On the kernel's command line, it tells the agent that the guest is to be saved as a template.
 pub const TEMPLATE_OPTION: &str = "berth.template";
+/// In the file of a kernel, it stands between the ELF file and the table of its relocations.
+pub const RELOCATIONS_MARK: &str = "berth relocations\n";

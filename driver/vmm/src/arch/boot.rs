@@ -10,7 +10,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemory
 use zerocopy::IntoBytes;
 
 use super::layout::{BOOT_PARAMETERS, BOOT_STACK, COMMAND_LINE, GDT, HIGH_MEMORY, MP_TABLE, PAGE, PAGE_TABLES};
-use super::mp_table;
+use super::{kaslr, mp_table};
 use crate::error::{During, Error};
 
 const E820_RAM: u32 = 1;
@@ -47,6 +47,8 @@ pub fn load(
     if initramfs_at < loaded.kernel_end {
         return Err("they do not fit; raise --memory").during("load the kernel and the agent");
     }
+
+    kaslr::randomize(memory, kernel, loaded.kernel_end)?;
 
     let mut parameters = boot_params::default();
     parameters.hdr.boot_flag = 0xaa55;
