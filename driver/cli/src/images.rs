@@ -80,7 +80,7 @@ pub fn build_kernel(client: &Client, source: Option<&Path>, force: bool) -> Resu
     let on_terminal = std::io::stderr().is_terminal();
     let kernel = berth_client::kernel::build(client.settings(), client.host(), source, force, |step| {
         match spinner.position() {
-            0 => notice("building the guest kernel; it takes about 2,000 steps, and 9 minutes on 2 cores"),
+            0 => notice("building the guest kernel; it takes about 2,000 steps, and 8 minutes on 2 cores"),
             count if count % 200 == 0 && !on_terminal => notice(format_args!("step {count}: {step}")),
             _ => {}
         }
