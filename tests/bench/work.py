@@ -32,11 +32,12 @@ def work(samples: Samples) -> None:
     def in_sandbox(script: str) -> None:
         shell(connect(), f"exec >/dev/null 2>&1; {script}")
 
+    # This also pays for what Linux sets up at a guest's first TCP connection.
+    in_sandbox("mkdir -p /mnt")
     guests = {"floor ": floor.shell, "": in_sandbox}
     # Memory is fresh only once.
     for prefix, guest in guests.items():
         samples.time(f"{prefix}touch", partial(guest, TOUCH))
-    in_sandbox("mkdir -p /mnt")
     run("berth cp disk/compiler s:/mnt/compiler")
     for _ in samples.rounds():
         for name, (preparation, job) in JOBS.items():
