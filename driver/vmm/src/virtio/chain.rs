@@ -75,7 +75,7 @@ fn or_arm<'m, T>(
 /// Pieces of guest memory by address and length, which unlike [`Spans`] can be kept from one turn to the next.
 pub type Ranges = SmallVec<[(GuestAddress, u32); 4]>;
 
-#[derive(Clone)]
+#[derive(Debug)]
 pub struct KeptChain {
     pub head: u16,
     pub readable: Ranges,
