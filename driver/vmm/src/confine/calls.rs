@@ -9,7 +9,7 @@ use seccompiler::{
     SeccompRule, sock_filter,
 };
 
-use super::Profile;
+use super::profile::Profile;
 use crate::arch::host::{AUDIT_ARCH, OLD_SYSTEM_CALLS, SECCOMP_ARCH};
 
 /// Threads, memory, and I/O on descriptors that the process has.

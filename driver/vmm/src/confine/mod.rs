@@ -4,25 +4,16 @@
 //! `no_new_privs`, and threads made later inherit both.
 
 mod calls;
+mod profile;
 
-use berth_files::Share;
 use landlock::{
     ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 use libc::{PR_GET_SECCOMP, SYS_landlock_create_ruleset, c_long, prctl, syscall};
 use tracing::{debug, warn};
 
+pub use self::profile::Profile;
 use crate::error::{During, Error};
-
-#[derive(Debug, Clone, Copy)]
-pub enum Profile<'a> {
-    /// No file at all.
-    Vmm,
-    /// The shares, and nothing else.
-    FileServer(&'a [Share]),
-    /// No file, and no socket but those that it is handed.
-    Secrets,
-}
 
 /// The version of Landlock that this host's kernel offers, if any.
 pub fn landlock_version() -> Option<c_long> {
