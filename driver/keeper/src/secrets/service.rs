@@ -9,6 +9,7 @@ use berth_protocol::{Question, Trust};
 use berth_runtime::link::Link;
 use berth_secrets::{Authority, Config, Job};
 use berth_store::{AtomicWrite, SandboxFolder, files};
+use bstr::ByteVec;
 use tokio::sync::{Mutex, watch};
 use tracing::warn;
 
@@ -120,7 +121,8 @@ impl Secrets {
             authorities += &own.map_err(helper_failed)?;
         }
         let placeholders = options.secrets.iter().map(|secret| (secret.name.clone(), secret.placeholder.clone()));
-        let system_authorities = String::from_utf8_lossy(&berth_secrets::system_authorities()?).into();
+        // With the standard library's conversion, these 200 KB would be a thirtieth of a start.
+        let system_authorities = berth_secrets::system_authorities()?.into_string_lossy();
         let trust = Trust { authorities, system_authorities, placeholders: placeholders.collect() };
         self.agent.ask_within(HELPER_TIMEOUT, Question::Trust(trust)).await?;
         Ok(())
