@@ -76,7 +76,8 @@ fn the_vmm_inherits_nothing_of_the_clients_environment() {
     let memory = fs::File::open(format!("/proc/{}/mem", home.pid("vmm"))).unwrap();
     let maps = read("maps");
     let areas: Vec<_> = maps.lines().filter(|line| line.ends_with("[stack]") || line.ends_with("[heap]")).collect();
-    assert_eq!(areas.len(), 2);
+    // A heap that grows after a fork has a second area.
+    assert!(maps.contains("[stack]") && maps.contains("[heap]"), "{maps}");
     for area in areas {
         let bound = |index| u64::from_str_radix(area.split(['-', ' ']).nth(index).unwrap(), 16).unwrap();
         let mut bytes = vec![0; (bound(1) - bound(0)) as usize];
@@ -124,11 +125,13 @@ fn a_report_has_the_host_and_each_result_and_tells_of_a_failure() {
     let home = Home::new();
     let report = || fs::read_to_string(home.path("berth-report.txt")).unwrap();
     assert_eq!(home.ok("doctor --report"), "berth-report.txt\n");
-    for words in ["model name", "osrelease", "passed   restart", "run --cold", "64 MiB of output"] {
+    for words in ["model name", "osrelease", "passed   restart", "median of 5", "run --cold", "64 MiB of output"] {
         assert!(report().contains(words), "{words} is not in: {}", report());
     }
+    assert_eq!(report().contains("no security boundary"), engine() == "emulated", "{}", report());
     home.assert_nothing_left();
-    assert_eq!(home.berth("doctor --report").env("BERTH_KERNEL", "missing").run().code, 125);
+    let failed = home.berth("doctor --report").env("BERTH_KERNEL", "missing").run();
+    assert_eq!((failed.code, failed.err.matches("has failed").count()), (125, 3), "{}", failed.err);
     assert_eq!(report().matches("FAILED").count(), 3, "{}", report());
 }
 

@@ -37,7 +37,7 @@ pub fn run(client: &Client) -> Result<u8> {
         EngineChoice::Auto => matches!(kvm, Finding::Lacking(_)),
         chosen => chosen == EngineChoice::Emulated,
     };
-    let checks = [
+    let mut checks = vec![
         ("KVM", if emulating { Optional } else { Required }, kvm),
         (
             "QEMU",
@@ -54,6 +54,13 @@ pub fn run(client: &Client) -> Result<u8> {
         ("home", Required, home(client)),
         ("disk", Optional, space(&settings.home)),
     ];
+    if emulating {
+        checks.push((
+            "engine",
+            Optional,
+            Finding::Lacking("emulated, which is slower and no security boundary".into()),
+        ));
+    }
     let mut status = 0;
     for (name, importance, finding) in checks {
         let (verdict, text) = match finding {

@@ -38,6 +38,7 @@ pub fn write(client: &Client, path: &Path) -> Result<u8> {
     for (title, section) in sections {
         notice(format_args!("writing the report's section {title}"));
         let text = section().unwrap_or_else(|error| {
+            notice(format_args!("the section {title} has failed, and the report says why"));
             status = FAILED;
             format!("FAILED: {error:#}\n")
         });
@@ -81,7 +82,8 @@ fn measure(program: &Path) -> Result<String> {
     let table: Result<String> = rows.iter().map(|(title, arguments)| row(program, title, arguments)).collect();
     let stats = run(program, &["stats", &name]);
     run(program, &["rm", "-f", &name])?;
-    Ok(format!("{}\n{}", table?, stats?))
+    let legend = format!("The median of {ROUNDS} whole commands, and their range, with {}:", SHAPE.join(" "));
+    Ok(format!("{legend}\n\n{}\nThe sandbox that ran the last two:\n\n{}", table?, stats?))
 }
 
 fn row(program: &Path, title: &str, arguments: &[&str]) -> Result<String> {
