@@ -68,6 +68,12 @@ fn an_ordinary_user_gets_ssh_and_a_disk_that_lasts() {
 }
 
 #[test]
+fn the_kernel_knows_the_date_from_its_start() {
+    let made = Home::new().ok("run --cold -m 128M builtin stat -c %Z /dev/null");
+    assert!(made.trim().parse::<u64>().unwrap() > 1_000_000_000, "{made}");
+}
+
+#[test]
 fn the_vmm_inherits_nothing_of_the_clients_environment() {
     let (home, secret) = (Home::new(), "a secret of the host's");
     home.berth("create --name s -m 128M builtin").env("TOKEN", secret).run().ok();

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::cpu::INTERRUPT_FLAG;
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
-pub const MACHINE: &str = "microvm,acpi=off,rtc=off";
+/// Without a real-time clock, Linux waits a second for one and then mounts its disk in 1970.
+pub const MACHINE: &str = "microvm,acpi=off,rtc=on";
 /// Five-level paging only costs time, and QEMU 7.2 computes the wide AES instructions wrongly.
 pub const CPU: &str = "max,la57=off,vaes=off";
 
