@@ -110,6 +110,12 @@ fn signals_timeouts_and_disconnects_act_as_documented() {
     let (mut stuck, vmm) = (home.berth("exec s sh -c 'echo up; sleep 999'").start(), home.pid("vmm"));
     stuck.line();
     signal(vmm, SIGSTOP);
+    // A thread that still ran would pass the first signal on.
+    eventually("every thread of the vmm has stopped", || {
+        let mut threads = std::fs::read_dir(format!("/proc/{vmm}/task")).unwrap().flatten();
+        threads
+            .all(|thread| std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T ")))
+    });
     [SIGINT, SIGTERM].into_iter().for_each(|which| stuck.signal(which));
     stuck.finish().refused(&["does not answer", "berth attach"]);
     signal(vmm, SIGCONT);

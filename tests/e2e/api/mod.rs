@@ -148,6 +148,8 @@ fn a_lease_that_lapses_removes_a_sandbox_with_or_without_a_server() {
     drop(server);
     eventually("the running one is gone", || home.ok("ps -aq").is_empty());
     home.run("exec s true").refused(&["its lease was not renewed for 3s"]);
+    // It leaves the listing before its files are deleted.
+    eventually("its folder is gone", || std::fs::read_dir(home.path("home/sandboxes")).unwrap().next().is_none());
     home.assert_nothing_left();
 }
 
