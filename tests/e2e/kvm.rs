@@ -12,10 +12,10 @@ use crate::harness::*;
 #[test]
 fn many_cpus_and_memory_beyond_four_gib_work() {
     let home = Home::new();
-    let shown =
-        home.ok("run --cold --cpus 32 -m 5G builtin sh -c 'nproc; grep -c ^100000000-.*RAM /proc/iomem; dmesg'");
-    assert!(shown.starts_with("32\n1\n"), "{shown}");
-    assert!(!shown.contains("software IO TLB: mapped"), "it has set bounce buffers aside");
+    let shown = home.ok("run --cold --cpus 32 -m 5G builtin sh -c 'nproc; grep -c ^100000000-.*RAM /proc/iomem'");
+    assert_eq!(shown, "32\n1\n");
+    let log = home.ok("run --cold --cpus 1 -m 5G builtin dmesg");
+    assert!(!log.contains("software IO TLB: mapped"), "it has set bounce buffers aside");
 }
 
 #[test]
